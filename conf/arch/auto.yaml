@@ -1,0 +1,2 @@
+# Use the mapping that lists the checkpoint's model_type.
+{}

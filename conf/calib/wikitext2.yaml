@@ -1,0 +1,2 @@
+# The training split of WikiText-2 (raw), from the Hub.
+source: wikitext2

@@ -1,0 +1,3 @@
+from qpipe.cli.main import main
+
+raise SystemExit(main())

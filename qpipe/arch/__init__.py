@@ -1,0 +1,1 @@
+"""A mapping and a config.json -> a ModelSpec; the model as a stream of torch blocks."""

@@ -1,0 +1,1 @@
+"""Lazy readers of checkpoints, in folders and on the Hub."""

@@ -1,0 +1,113 @@
+"""Checkpoints on the Hugging Face Hub, in its own cache. Headers are read without downloading the weights."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+
+import huggingface_hub as hub
+from huggingface_hub import errors, utils
+
+from qpipe.checkpoint.source import INDEX_FILE, SIDE_FILES, Source
+from qpipe.checkpoint.tensors import TensorInfo
+from qpipe.config.schema import ModelSettings
+from qpipe.errors import Refusal, one_line, refusal
+
+TIMEOUT_SECONDS = 15
+_LOGIN = "run `hf auth login` or set HF_TOKEN"
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """No bars or log lines for the small requests of a plan."""
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    was_shown = not utils.are_progress_bars_disabled()
+    if was_shown:
+        utils.disable_progress_bars()
+    try:
+        yield
+    finally:
+        if was_shown:
+            utils.enable_progress_bars()
+
+
+def explain(error: Exception, repository: str) -> Refusal:
+    if isinstance(error, errors.GatedRepoError):
+        return refusal(f"{repository} is gated.", f"accept its terms on its Hub page, then {_LOGIN}.")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return refusal(f"{repository} has no such revision.", "set model.revision to a branch, tag or commit.")
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        cause = f"{repository} is not a folder here, and the Hub has no such repository or keeps it private."
+        return refusal(cause, f"check the name; for a private model, {_LOGIN}.")
+    fix = f"check the name, the network and the disk, {_LOGIN} if it is gated, or pass a local folder."
+    return refusal(f"{repository} cannot be fetched from the Hub: {one_line(error)}", fix)
+
+
+class Repository(Source):
+    """One commit of a repository. The side files are downloaded at once, the weights on `fetch`."""
+
+    def __init__(self, model: ModelSettings, commit: str, paths: list[str]) -> None:
+        self.label, self.revision = model.id, commit
+        self._subfolder = PurePosixPath(model.subfolder or "")
+        self.files = {path.name for path in map(PurePosixPath, paths) if path.parent == self._subfolder}
+        if "config.json" not in self.files:
+            others = sorted(str(PurePosixPath(path).parent) for path in paths if path.endswith("/config.json"))
+            fix = f"set model.subfolder={others[0]}." if others else "name a repository in transformers' layout."
+            raise refusal(f"{model.id} has no {self._subfolder / 'config.json'}.", fix)
+        if model.revision != commit:
+            self._download("config.json", model.revision)  # records the branch's commit, for offline runs
+        self.folder = self._download("config.json", commit).parent
+        for name in sorted(self.files & {*SIDE_FILES, INDEX_FILE}):
+            self.fetch(name)
+
+    def header(self, file: str) -> dict[str, TensorInfo]:
+        if (self.folder / file).exists():
+            return super().header(file)
+        try:
+            remote = hub.parse_safetensors_file_metadata(self.label, self._path(file), revision=self.revision)
+        except Exception as error:  # the client's network errors share no base class
+            raise explain(error, f"{self.label} ({file})") from None
+        return {  # offsets are unknown until the file is here; the plan needs none
+            name: TensorInfo(file, entry.dtype, tuple(entry.shape), 0, entry.data_offsets[1] - entry.data_offsets[0])
+            for name, entry in remote.tensors.items()
+        }
+
+    def fetch(self, file: str) -> None:
+        if not (self.folder / file).exists():
+            self._download(file, self.revision)
+
+    def _path(self, file: str) -> str:
+        return str(self._subfolder / file)
+
+    def _download(self, file: str, revision: str | None) -> Path:
+        try:
+            return Path(hub.hf_hub_download(self.label, self._path(file), revision=revision))
+        except Exception as error:
+            raise explain(error, self.label) from None
+
+
+def open_repository(model: ModelSettings) -> Source:
+    """The repository; when the Hub is off or out of reach, the copy in its cache."""
+    with quiet():
+        try:
+            info = hub.model_info(model.id, revision=model.revision, timeout=TIMEOUT_SECONDS)
+        except Exception as error:
+            if cached := _cached(model):
+                return cached
+            if isinstance(error, errors.OfflineModeIsEnabled):
+                cause = f"{model.id} is not a folder and is not in the Hub cache, and offline mode is on."
+                raise refusal(cause, "unset HF_HUB_OFFLINE for one run, or pass a local folder.") from None
+            raise explain(error, model.id) from None
+        return Repository(model, str(info.sha), [sibling.rfilename for sibling in info.siblings or []])
+
+
+def _cached(model: ModelSettings) -> Source | None:
+    name = PurePosixPath(model.subfolder or "") / "config.json"
+    try:
+        config = hub.try_to_load_from_cache(model.id, str(name), revision=model.revision)
+    except errors.HFValidationError:
+        return None
+    if not isinstance(config, str):
+        return None
+    commit = Path(config).parents[len(name.parts) - 1].name
+    return Source(Path(config).parent, f"the cached copy of {model.id}", commit)

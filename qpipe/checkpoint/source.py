@@ -1,0 +1,40 @@
+"""Where a checkpoint's files are. This module knows folders; `hub` adds repositories."""
+
+from pathlib import Path
+
+from qpipe.checkpoint.tensors import TensorInfo, read_header
+
+TOKENIZER_FILES = (
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+SIDE_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
+INDEX_FILE = "model.safetensors.index.json"
+
+
+class Source:
+    """A folder of checkpoint files."""
+
+    def __init__(self, folder: Path, label: str | None = None, revision: str | None = None) -> None:
+        self.folder = folder
+        self.label = label or str(folder)
+        self.revision = revision
+        self.files = {path.name for path in folder.iterdir() if path.is_file()}
+
+    @property
+    def side_files(self) -> list[str]:
+        """The small files that describe the model. They are always on disk."""
+        return [name for name in SIDE_FILES if name in self.files]
+
+    def header(self, file: str) -> dict[str, TensorInfo]:
+        return read_header(self.folder / file).tensors
+
+    def fetch(self, file: str) -> None:
+        """Make sure that a file is in `folder`."""

@@ -1,0 +1,101 @@
+"""Safetensors headers, and tensors mapped one at a time.
+
+NumPy has no bfloat16, so BF16 tensors are arrays of uint16 throughout qpipe; `to_float32` widens them.
+"""
+
+import json
+import math
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qpipe.errors import Refusal, refusal
+from qpipe.support.files import refuse_lfs_pointer
+
+Array = NDArray[Any]
+
+FLOAT_TYPES = ("BF16", "F16", "F32")
+NUMPY_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "U8": "u1", "I32": "<i4", "I64": "<i8"}
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int  # from the start of the file
+    size: int
+
+
+@dataclass(frozen=True)
+class Header:
+    tensors: dict[str, TensorInfo]
+    metadata: dict[str, str]
+
+
+def _damaged(path: Path, how: str) -> Refusal:
+    return refusal(f"{path} {how}.", "download or copy the file again.")
+
+
+def read_header(path: Path) -> Header:
+    """The header, checked against the file's size. No weight is read."""
+    try:
+        with path.open("rb") as file:
+            start, actual = file.read(64), path.stat().st_size
+            refuse_lfs_pointer(start, path)
+            length = int.from_bytes(start[:8], "little")
+            if length > MAX_HEADER_BYTES or start[8:9] not in (b"{", b""):
+                raise _damaged(path, "is not a safetensors file")
+            if 8 + length > actual:
+                raise _damaged(path, f"is truncated: its {actual:,} bytes end inside the header")
+            file.seek(8)
+            entries = json.loads(file.read(length))
+        metadata = entries.pop("__metadata__", None) or {}
+        tensors = {name: _entry(path.name, entry, 8 + length) for name, entry in entries.items()}
+    except OSError as error:
+        raise _damaged(path, f"cannot be read: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise _damaged(path, "has a damaged safetensors header") from None
+    expected = 8 + length
+    for info in sorted(tensors.values(), key=lambda info: (info.offset, info.size)):
+        if info.offset != expected:
+            raise _damaged(path, "has a damaged safetensors header: its tensors overlap or leave gaps")
+        expected += info.size
+    if expected != actual:
+        state = "is truncated" if actual < expected else "has bytes after its last tensor"
+        raise _damaged(path, f"{state}: its header describes {expected:,} bytes and it has {actual:,}")
+    return Header(tensors, metadata)
+
+
+def _entry(file: str, entry: dict[str, Any], data_start: int) -> TensorInfo:
+    (begin, end), shape, dtype = entry["data_offsets"], tuple(entry["shape"]), str(entry["dtype"])
+    if not all(type(number) is int and number >= 0 for number in (begin, end - begin, *shape)):
+        raise ValueError("a size or an offset is not a whole number")
+    if dtype in NUMPY_TYPES and math.prod(shape) * np.dtype(NUMPY_TYPES[dtype]).itemsize != end - begin:
+        raise ValueError("the shape does not fill the offsets")
+    return TensorInfo(file, dtype, shape, data_start + begin, end - begin)
+
+
+def map_tensor(folder: Path, info: TensorInfo) -> Array:
+    """A read-only view of the file. Its pages leave the process when the array is dropped."""
+    skip = info.offset % mmap.ALLOCATIONGRANULARITY
+    with (folder / info.file).open("rb") as file:
+        view = mmap.mmap(file.fileno(), skip + info.size, offset=info.offset - skip, access=mmap.ACCESS_READ)
+    array = np.frombuffer(view, NUMPY_TYPES[info.dtype], math.prod(info.shape), skip).reshape(info.shape)
+    return array if array.flags.aligned else array.copy()  # early writers did not pad their headers
+
+
+def map_file(path: Path) -> dict[str, Array]:
+    return {name: map_tensor(path.parent, info) for name, info in read_header(path).tensors.items()}
+
+
+def to_float32(array: Array) -> Array:
+    """A new, writable float32 array."""
+    if array.dtype == np.uint16:
+        return np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
+    return array.astype(np.float32)

@@ -1,0 +1,66 @@
+"""A checkpoint's tokenizer: quick checks of its files, and the tokenizer itself."""
+
+from pathlib import Path
+from typing import Any
+
+from qpipe.checkpoint.source import Source
+from qpipe.errors import Findings, one_line, refusal, some_of
+from qpipe.support.files import Json, read_json, refuse_lfs_pointer
+
+
+def check_side_files(source: Source, vocab_size: int | None, findings: Findings) -> None:
+    """What can be known without importing transformers."""
+    parsed: dict[str, Json] = {}
+    for name in source.side_files:
+        path = source.folder / name
+        with findings.collect():
+            if name.endswith(".json"):
+                parsed[name] = read_json(path)
+            else:
+                with path.open("rb") as file:
+                    refuse_lfs_pointer(file.read(64), path)
+    if not (source.files & {"tokenizer.json", "tokenizer.model"} or {"vocab.json", "merges.txt"} <= source.files):
+        fix = "copy the tokenizer files of the model that it was trained from into the folder."
+        findings.refuse(f"{source.label} has no tokenizer.json or tokenizer.model.", fix)
+    try:
+        tokens = _token_ids(parsed)
+        spare = sorted((id_, token) for token, id_ in tokens.items() if vocab_size and id_ >= vocab_size)
+    except (TypeError, KeyError, AttributeError, ValueError, IndexError):
+        findings.refuse(f"the tokenizer files of {source.label} have a damaged vocabulary.", "fetch them again.")
+        return
+    if spare:
+        listed = some_of([f"{token!r} (id {id_})" for id_, token in spare])
+        cause = f"the tokenizer has tokens past the embedding's {vocab_size} rows: {listed}."
+        findings.refuse(cause, "resize the model's embeddings to the tokenizer, or remove those tokens.")
+
+
+def _token_ids(parsed: dict[str, Json]) -> dict[str, int]:
+    tokenizer = parsed.get("tokenizer.json", {})
+    vocab = tokenizer["model"]["vocab"] if tokenizer else parsed.get("vocab.json", {})
+    tokens = dict(vocab) if isinstance(vocab, dict) else {piece[0]: id_ for id_, piece in enumerate(vocab)}
+    tokens |= {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or []}
+    added = parsed.get("tokenizer_config.json", {}).get("added_tokens_decoder") or {}
+    return tokens | {token["content"]: int(id_) for id_, token in added.items()} | parsed.get("added_tokens.json", {})
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """transformers' tokenizer for a folder. Remote code never runs."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    except Exception as error:  # the Rust library raises plain Exception
+        cause = f"transformers cannot load the model's tokenizer: {one_line(error)}"
+        raise refusal(cause, "give the model a tokenizer.json that needs no remote code.") from None
+    legacy = folder / "chat_template.json"
+    if not tokenizer.chat_template and legacy.exists():
+        tokenizer.chat_template = read_json(legacy).get("chat_template")
+    return tokenizer
+
+
+def end_token_ids(folder: Path, tokenizer: Any) -> list[int]:
+    """Every id that ends a reply, wherever the checkpoint declares it."""
+    files = [folder / name for name in ("generation_config.json", "config.json")]
+    declared = [read_json(path).get("eos_token_id") for path in files if path.exists()] + [tokenizer.eos_token_id]
+    flat = [id_ for item in declared for id_ in (item if isinstance(item, list) else [item])]
+    return list(dict.fromkeys(id_ for id_ in flat if type(id_) is int and id_ >= 0))

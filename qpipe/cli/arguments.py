@@ -1,0 +1,60 @@
+"""Flags, and the help text made from the schema."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from dataclasses import MISSING
+from typing import NoReturn
+
+from qpipe import __version__
+from qpipe.config.catalog import GROUPS, Catalog
+from qpipe.config.schema import Settings
+from qpipe.config.typed import leaves
+from qpipe.errors import refusal
+
+_DESCRIPTION = """\
+Quantize a Hugging Face language model and prove that the build runs.
+
+  qpipe model=smollm2_135m quant=int4_sym target=openvino
+  qpipe model=./my-model quant=int4_asym quant.group_size=32 until=plan
+  qpipe -m model=smollm2_135m quant=int8,int4_sym
+
+exit status: 0 done, 2 refused, 3 failed verification, 1 anything else"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise refusal(f"{message}.", "settings are written key=value; see `qpipe --help`.")
+
+
+def _parser() -> _Parser:
+    parser = _Parser("qpipe", description=_DESCRIPTION, formatter_class=argparse.RawTextHelpFormatter, add_help=False)
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="a group's option or a setting")
+    parser.add_argument("-m", "--multirun", action="store_true", help="run every combination of comma-separated values")
+    parser.add_argument(
+        "-cd", "--config-dir", action="append", default=[], metavar="DIR", help="your own config folder"
+    )
+    parser.add_argument(
+        "-cn", "--config-name", default="config", metavar="NAME", help="a top-level file in that folder"
+    )
+    parser.add_argument("-c", "--cfg", nargs="?", const="job", choices=["job"], help="print the resolved settings")
+    parser.add_argument("--version", action="version", version=f"qpipe {__version__}")
+    parser.add_argument("-h", "--help", action="store_true", help="print this text")
+    return parser
+
+
+def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
+    return _parser().parse_intermixed_args(words)
+
+
+def help_text(catalog: Catalog) -> str:
+    lines = [_parser().format_help(), "groups:"]
+    for group in GROUPS:
+        other = ", a Hub id or a folder" if group == "model" else ""
+        lines.append(f"  {group + '=':9}{', '.join(sorted(catalog.options[group]))}{other}")
+    lines += ["", "settings, with the defaults that a group's option may change:"]
+    for key, _, item in leaves(Settings):
+        if "help" in item.metadata:
+            default = "" if item.default is MISSING else json.dumps(item.default).strip('"')
+            lines.append(f"  {key + '=' + default:35}{item.metadata['help']}")
+    return "\n".join(lines)

@@ -1,0 +1,37 @@
+"""The `qpipe` command. Imports wait until the words are read: a stage's process needs few of them."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from qpipe import errors
+from qpipe.support.environment import cache_folder, turn_off_telemetry
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    turn_off_telemetry()
+    if arguments is None and sys.getfilesystemencoding() != "utf-8" and not sys.flags.utf8_mode:
+        # Native libraries take paths as UTF-8, so a name that this locale cannot decode would not reach them.
+        os.environ["PYTHONUTF8"] = "1"
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", "-P", "-m", "qpipe", *sys.argv[1:]])
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        if words[:1] == ["stage"]:
+            from qpipe.cli.stage import stage_command
+
+            return stage_command(words[1:])
+        from qpipe.cli.build import build_command
+
+        return build_command(words)
+    except KeyboardInterrupt:
+        print("\ninterrupted: run the same command to resume.", file=sys.stderr)
+        return errors.INTERRUPTED
+    except BrokenPipeError:  # as in `qpipe --help | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return errors.FAILED
+    except Exception as error:
+        from qpipe.executor.child import explain
+
+        explained = explain(error, "qpipe", cache_folder())
+        print(explained, file=sys.stderr)
+        return explained.status

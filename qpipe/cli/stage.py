@@ -1,0 +1,63 @@
+"""`qpipe stage NAME`: the commands in dvc.yaml."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from qpipe import errors
+from qpipe.config.schema import STAGES
+from qpipe.errors import refusal
+from qpipe.executor.folder import JobFolder
+from qpipe.support.files import read_json
+
+
+def stage_command(words: Sequence[str]) -> int:
+    name = words[0] if len(words) == 1 else None
+    if name == "plan":
+        return _plan(JobFolder(Path("outputs").absolute()))
+    if name == "deliver":
+        return _deliver(JobFolder(Path.cwd()))
+    if name not in (*STAGES, "preflight") or name is None:
+        raise refusal("`qpipe stage` takes one stage's name.", "it is run by `qpipe model=...` and by `dvc repro`.")
+    from qpipe.executor.stage_process import run_stage
+
+    return run_stage(name, JobFolder(Path.cwd()))
+
+
+def _plan(job: JobFolder) -> int:
+    """`dvc repro` never composes Hydra, so its first stage does, from params.yaml and the clone's own conf/."""
+    from qpipe.cli import terminal
+    from qpipe.config import overrides
+    from qpipe.config.catalog import Catalog, read_yaml
+    from qpipe.config.compose import compose
+    from qpipe.executor.job import write_job
+    from qpipe.plan.planner import make_plan
+
+    words = read_yaml(Path("params.yaml")).get("overrides")
+    if not isinstance(words, list):
+        raise refusal("params.yaml has no `overrides` list.", "write overrides: [model=smollm2_135m, quant=int8].")
+    catalog = Catalog(shipped=Path("conf")) if Path("conf/config.yaml").exists() else Catalog()
+    (values,) = overrides.combinations(overrides.parse([str(word) for word in words], sweep=False))
+    settings = compose(values, catalog)
+    if settings.stages != STAGES:
+        raise refusal(
+            "until= cannot apply under DVC.", f"remove it from params.yaml and run `dvc repro {settings.until}`."
+        )
+    plan, estimates = make_plan(settings, catalog.mappings())
+    terminal.show_plan(plan, estimates)
+    shutil.rmtree(job.state, ignore_errors=True)
+    write_job(plan, STAGES, job)
+    return errors.DONE
+
+
+def _deliver(job: JobFolder) -> int:
+    from qpipe.cli import terminal
+    from qpipe.executor.collect import collect_report
+    from qpipe.executor.delivery import deliver
+
+    facts = read_json(job.facts_file)
+    seconds = {name: read_json(job.timing(name))["seconds"] if job.timing(name).exists() else 0.0 for name in STAGES}
+    report = collect_report(job, seconds)
+    deliver(job, report, Path(facts["output"]))
+    terminal.show_report(report, Path(facts["output"]), facts["notes"])
+    return errors.DONE if report["verify"]["passed"] else errors.NOT_VERIFIED

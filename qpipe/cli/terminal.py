@@ -1,0 +1,117 @@
+"""What the command prints: the plan, one summary table, and problems. Plain text, so it reads well in a log."""
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from pathlib import Path
+
+from qpipe.arch.spec import Module
+from qpipe.errors import Problem, some_of
+from qpipe.plan.types import Estimates, Plan, Text
+from qpipe.quantization.grid import BACKUP
+from qpipe.report.summary import summary_rows, verdict_problems
+from qpipe.report.sweep import HEADINGS, Row
+from qpipe.support import units
+from qpipe.support.files import Json
+
+
+def _table(rows: Iterable[Sequence[str]]) -> None:
+    """Aligned columns. A cell may have several lines."""
+    lines = [line for row in rows for line in zip_longest(*(cell.split("\n") for cell in row), fillvalue="")]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  " + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    sys.stdout.flush()
+
+
+def _short(path: Path) -> str:
+    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+
+
+def show_heading(text: str) -> None:
+    print(f"\n{text}")
+
+
+def show_problems(problems: Sequence[Problem]) -> None:
+    sys.stdout.flush()
+    for problem in problems:
+        print(problem, file=sys.stderr)
+
+
+def show_plan(plan: Plan, estimates: Estimates) -> None:
+    spec, settings = plan.spec, plan.settings
+    types = "/".join(sorted({info.dtype for info in plan.tensors.used.values()}))
+    commit = f" at {plan.source.revision[:12]}" if plan.source.revision else ""
+    source = (
+        f"{spec.family}, {spec.num_layers} blocks, {spec.parameters / 1e6:,.1f}M weights in {types}, computed in F32"
+    )
+    download = f", after a download of {units.size(estimates.download)}" if estimates.download else ""
+    memory = f"{units.size(max(estimates.memory.values(), default=0))} of {units.size(estimates.free_memory)}"
+    disk = f"{units.size(estimates.cache_disk)} of {units.size(estimates.free_disk)}"
+    needs = f"about {units.duration(sum(estimates.seconds.values()))}{download}; memory {memory}; disk {disk}"
+    print("plan")
+    _table(
+        [
+            ("model", f"{plan.source.label}{commit}\n{source}"),
+            ("recipe", "\n".join([f"{settings.quant.name} by {plan.method_name}", *_precisions(plan)])),
+            ("calibration", _text(plan.calibration) if plan.calibration else "none needed"),
+            ("target", f"{settings.target.name} on {settings.target.device}"),
+            (
+                "verify",
+                f"{_text(plan.scoring)}; KL limit {plan.max_kl:g}"
+                if "verify" in (settings.stages or ["verify"])
+                else "not in this run",
+            ),
+            ("output", f"{_short(plan.output)}, about {units.size(estimates.size)} of weights"),
+            ("needs", needs if estimates.seconds else "nothing: every stage has run before"),
+            *(("note", note) for note in plan.notes),
+        ]
+    )
+
+
+def _text(text: Text) -> str:
+    return f"{text.windows} x {text.length} tokens of {text.source.label}"
+
+
+def _precisions(plan: Plan) -> list[str]:
+    """A line a precision. A kind of layer is named once where every block has it so."""
+    quant, groups = plan.settings.quant, dict[str, list[Module]]()
+    for module in plan.spec.matrices():
+        grid, in_block = plan.grids.get(module.name), module.role not in ("embedding", "head")
+        label = str(grid or "float")
+        if grid and grid.bits < 8 and quant.ratio < 1:
+            label += f" ({quant.ratio:.0%} of these, the rest {BACKUP})"
+        if grid and in_block and quant.activation_bits:
+            label += f", int{quant.activation_bits} inputs"
+        groups.setdefault(label, []).append(module)
+    lines, short_names = [], plan.spec.names.modules
+    for label, modules in groups.items():
+        counts = Counter(module.role for module in modules)
+        everywhere = [role for role in short_names if counts[role] == plan.spec.num_layers]
+        names = [module.name for module in modules if module.role not in everywhere]
+        if plan.spec.tied:
+            names = [f"{name} (also the head)" if name == plan.spec.embedding.name else name for name in names]
+        every = "every " + ", ".join(short_names[role].rpartition(".")[2] for role in everywhere) if everywhere else ""
+        lines.append(f"{label}: {'; '.join(filter(None, [every, some_of(names, 4)]))}")
+    return lines
+
+
+def show_report(report: Json, output: Path, shown_notes: Sequence[str]) -> None:
+    print("\nsummary")
+    rows = summary_rows(report) + [("note", "", note) for note in report["notes"] if note not in shown_notes]
+    if "export" in report["stages"]:
+        rows.append(("build", "", _short(output / "model")))
+    _table(rows)
+    show_problems(verdict_problems(report))
+
+
+def show_sweep(rows: list[Row], folder: Path | None) -> None:
+    print("\nsweep")
+    _table([HEADINGS, *(row.cells() for row in rows)])
+    for row in rows:
+        if row.note:
+            print(f"  {row.build}: {row.note}")
+    if folder:
+        print(f"  reports: {_short(folder / 'report.html')}, {_short(folder / 'report.csv')}")

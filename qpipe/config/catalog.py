@@ -1,0 +1,86 @@
+"""The config folders: the shipped conf/, and the user's own."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from qpipe.config.mapping import Mapping
+from qpipe.config.typed import build
+from qpipe.errors import Findings, Problem, Refusal, nearest, one_line, refusal
+from qpipe.support.files import Json, read_text
+
+SHIPPED = Path(__file__).parent.parent / "conf"
+GROUPS = ("model", "arch", "calib", "quant", "target")
+MAX_CONFIG_BYTES = 2**20
+
+
+def read_yaml(path: Path) -> Json:
+    try:
+        value = OmegaConf.to_container(OmegaConf.create(read_text(path, MAX_CONFIG_BYTES)))
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError, AssertionError) as error:
+        raise refusal(f"{path} is not valid YAML: {one_line(error)}", "correct the file.") from None
+    if not isinstance(value, dict):
+        raise refusal(f"{path} does not hold `key: value` lines.", "correct the file.")
+    return {str(key): item for key, item in value.items()}
+
+
+class Catalog:
+    """The options of every group. Folders come from `--config-dir` and from QPIPE_CONFIG_DIR."""
+
+    def __init__(self, user_folders: Sequence[str] = (), shipped: Path = SHIPPED) -> None:
+        listed = [*user_folders, *filter(None, os.environ.get("QPIPE_CONFIG_DIR", "").split(os.pathsep))]
+        resolved = (Path(folder).expanduser().resolve() for folder in listed)
+        self.folders = list(dict.fromkeys([shipped.resolve(), *resolved]))
+        self.options: dict[str, dict[str, Path]] = {group: {} for group in ("", *GROUPS)}  # "": top-level files
+        findings = Findings()
+        for folder in self.folders:
+            if not folder.is_dir():
+                findings.refuse(f"the config folder {folder} does not exist.", "check --config-dir.")
+            for group, options in self.options.items():
+                for path in sorted([*(folder / group).glob("*.yaml"), *(folder / group).glob("*.yml")]):
+                    if options.setdefault(path.stem, path) != path:
+                        cause = f"{path} has the same name as {options[path.stem]}, which would hide it."
+                        findings.refuse(cause, f"rename it. `defaults: [{path.stem}, _self_]` in it extends the other.")
+        findings.raise_problems()
+
+    def find(self, group: str, name: str) -> Path:
+        options = self.options[group]
+        if name not in options:
+            key = f"{group}=" if group else "--config-name "
+            cause = f"{key}{name} is not one of: {', '.join(sorted(options))}."
+            raise refusal(cause, f"did you mean {key}{nearest(name, options)}?")
+        return options[name]
+
+    def mappings(self) -> list[Mapping]:
+        """Every architecture mapping, the user's first. Read without Hydra, which would take too long a family."""
+        return [self._mapping(name) for name in reversed(self.options["arch"]) if name != "auto"]
+
+    def _mapping(self, name: str) -> Mapping:
+        try:
+            return build(Mapping, {**self._extended(name, ()), "name": name}, "arch")
+        except Refusal as error:
+            path = self.options["arch"][name]
+            raise Refusal(*(Problem(f"{path}: {item.cause}", item.fix) for item in error.problems)) from None
+
+    def _extended(self, name: str, children: tuple[str, ...]) -> Json:
+        if name in children:
+            raise refusal(f"the mapping {name} extends itself.", "remove the loop from its `defaults`.")
+        own = read_yaml(self.find("arch", name))
+        listed = own.pop("defaults", None) or []
+        merged: Json = {}
+        for parent in listed if isinstance(listed, list) else [listed]:
+            if parent != "_self_":
+                merged = merge(merged, self._extended(str(parent), (*children, name)))
+        return merge(merged, own)
+
+
+def merge(base: Any, over: Any) -> Any:
+    """`over` laid on `base`, group by group."""
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return {**base, **{key: merge(base.get(key), value) for key, value in over.items()}}

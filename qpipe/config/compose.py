@@ -1,0 +1,112 @@
+"""Group choices and overrides -> Settings, through Hydra."""
+
+import re
+import warnings
+from pathlib import Path
+from typing import Any
+
+import hydra
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from qpipe.config.catalog import GROUPS, Catalog, merge, read_yaml
+from qpipe.config.schema import Settings
+from qpipe.config.typed import build
+from qpipe.errors import Findings, nearest, one_line, refusal
+from qpipe.support.files import Json
+
+_NAMED_GROUPS = ("model", "arch", "quant", "target")
+
+
+def compose(overrides: dict[str, Any], catalog: Catalog, config_name: str = "config") -> Settings:
+    findings = Findings()
+    groups = {key: value for key, value in overrides.items() if key in GROUPS and value is not None}
+    values = {key: value for key, value in overrides.items() if key not in GROUPS}
+    if "model" in groups and _is_location(groups["model"], catalog):
+        values = {"model.id": groups.pop("model").replace("${", "\\${"), **values}
+    for group, name in list(groups.items()):
+        with findings.collect():
+            del groups[group]  # a wrong choice falls back to the default, so that the rest is still checked
+            _check_choice(group, name, catalog)
+            groups[group] = name
+    with findings.collect():
+        catalog.find("", config_name)
+        data, chosen = _hydra(groups, catalog, config_name)
+        for key, value in values.items():
+            for part in reversed(key.split(".")):
+                value = {part: value}
+            data = merge(data, value)
+        if "model" not in data and not findings.problems:
+            shipped = ", ".join(sorted(catalog.options["model"]))
+            findings.refuse("no model is set.", f"add model= with a Hub id, a folder or one of: {shipped}.")
+        data.setdefault("model", {"id": ""})
+        settings = build(Settings, _resolved(_named(data, chosen)))
+    findings.raise_problems()
+    return settings
+
+
+def _is_location(value: str, catalog: Catalog) -> bool:
+    """Whether `model=` names a folder or a Hub repository. An option of the group wins over a folder."""
+    return value not in catalog.options["model"] and ("/" in value or value == "~" or Path(value).exists())
+
+
+def _check_choice(group: str, name: str, catalog: Catalog) -> None:
+    if group == "model" and name not in catalog.options[group]:
+        guess = nearest(name, catalog.options[group])
+        cause = f"model={name} is not a folder, a Hub id or one of: {', '.join(sorted(catalog.options[group]))}."
+        raise refusal(cause, f"did you mean model={guess}? A Hub id has the form owner/name.")
+    catalog.find(group, name)
+
+
+def _hydra(groups: dict[str, str], catalog: Catalog, config_name: str) -> tuple[Json, Json]:
+    """The composed config, not yet resolved, and the option that each group took."""
+    # The files reach Hydra through its store, as it reads only UTF-8 files named *.yaml and reports no file names.
+    store, unreadable = ConfigStore.instance(), {}
+    for group, options in catalog.options.items():
+        if group:
+            store.repo.pop(group, None)
+        for name, path in options.items():
+            findings = Findings()
+            with findings.collect():
+                store.store(name=name, group=group or None, node=read_yaml(path))
+            if findings.problems:
+                unreadable[f"{group}/{name}".lstrip("/")] = findings
+    try:
+        with warnings.catch_warnings(), hydra.initialize(config_path=None, version_base="1.3"):
+            warnings.simplefilter("ignore")  # about a missing _self_: the file's own keys win, as users expect
+            words = [f"{group}='{name}'" for group, name in groups.items()]
+            config: DictConfig = hydra.compose(config_name, words, return_hydra_config=True)
+    except (HydraException, OmegaConfBaseException, ValueError, RecursionError) as error:
+        for name, findings in unreadable.items():
+            if f"'{name}'" in str(error):
+                findings.raise_problems()
+        cause = one_line(ValueError(str(error).split("\n\n")[0]))
+        raise refusal(f"the config cannot be composed: {cause}", "check the `defaults` of your config files.") from None
+    chosen = dict(config.hydra.runtime.choices)
+    data: Any = OmegaConf.to_container(config)
+    del data["hydra"]
+    return data, chosen
+
+
+def _named(data: Json, chosen: Json) -> Json:
+    """Give each group the name of its file, and a model that has no file the last part of its location."""
+    data["arch"] = data.get("arch") or None
+    for group in _NAMED_GROUPS:
+        node = data.get(group)
+        if isinstance(node, dict) and not node.get("name"):
+            node["name"] = chosen.get(group) or _short_name(str(node.get("id", "")))
+    return data
+
+
+def _short_name(location: str) -> str:
+    return re.sub(r"[^\w.+-]+", "_", Path(location).expanduser().resolve().name).strip("._") or "model"
+
+
+def _resolved(data: Json) -> Any:
+    try:
+        return OmegaConf.to_container(OmegaConf.create(data), resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        cause = f"{error.full_key or 'a setting'} cannot be resolved: {str(error).splitlines()[0]}."
+        raise refusal(cause, "give it a value; write \\${ for a literal ${.") from None

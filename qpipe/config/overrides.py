@@ -1,0 +1,82 @@
+"""`key=value` words -> typed values.
+
+Hydra's grammar reads numbers, lists and ranges. Text settings are taken as typed, because that grammar refuses
+paths with spaces or accents and turns a commit such as 1234e56 into a float.
+"""
+
+import itertools
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, get_origin
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from qpipe.config.catalog import GROUPS
+from qpipe.config.schema import Settings
+from qpipe.config.typed import leaves
+from qpipe.errors import Findings, refusal
+
+MAX_SWEEP = 10_000
+_TYPES = {key: kind for key, kind, _ in leaves(Settings)} | dict.fromkeys(GROUPS, str)
+_ITEM = re.compile(r"""\s*('[^']*'|"[^"]*"|\[[^\]]*\]|[^,]*?)\s*(?:,|$)""")
+
+
+def parse(words: Sequence[str], sweep: bool) -> dict[str, list[Any]]:
+    """The values of every key: one each, or in a sweep one or more."""
+    findings, choices = Findings(), {}
+    for word in words:
+        with findings.collect():
+            key, equals, text = word.partition("=")
+            key = key.lstrip("+")
+            if not equals or not re.fullmatch(r"[\w-]+(\.[\w-]+)*", key):
+                raise refusal(f"{word!r} is not a setting.", "write key=value, as in `qpipe model=smollm2_135m`.")
+            if key.startswith("hydra."):
+                raise refusal(
+                    f"{key} has no effect on qpipe.", "set output= for the folder, QPIPE_CACHE for the cache."
+                )
+            choices[key] = _values(key, text, sweep)
+            if len(choices[key]) > 1 and not sweep:
+                raise refusal(f"{word} lists several values.", "add -m to run a sweep.")
+    findings.raise_problems()
+    return choices
+
+
+def combinations(choices: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    count = math.prod(map(len, choices.values()))
+    if not 0 < count <= MAX_SWEEP:
+        raise refusal(f"the sweep has {count:,} jobs.", f"list from 1 to {MAX_SWEEP:,} combinations.")
+    return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def _split(text: str) -> list[str]:
+    return [item for item in _ITEM.findall(text) if item]
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
+
+
+def _values(key: str, text: str, sweep: bool) -> list[Any]:
+    kind = _TYPES.get(key)
+    if kind is str:
+        listed = sweep or (key in GROUPS and key != "model")  # elsewhere a comma may be part of a path
+        items = _split(text) if listed and text else [text]
+        return [None if item in ("null", "") else _unquoted(item) for item in items]
+    if get_origin(kind) is tuple:
+        items = _split(text) if sweep else [text]
+        return [_texts(item) for item in items]
+    try:
+        override = OverridesParser.create().parse_override(f"value={text}")
+        if override.is_sweep_override():
+            return list(itertools.islice(override.sweep_iterator(), MAX_SWEEP + 1))
+        return [override.value()]
+    except (HydraException, ValueError, RecursionError):
+        return [text]  # the schema then says what the key takes
+
+
+def _texts(text: str) -> list[str]:
+    if text.startswith("[") and text.endswith("]"):
+        text = text[1:-1]
+    return [] if text == "null" else [_unquoted(item) for item in _split(text)]

@@ -1,0 +1,108 @@
+"""Every setting, with its type, range and meaning."""
+
+from dataclasses import MISSING, dataclass, field
+from typing import Any
+
+from qpipe.config.mapping import Mapping
+
+UPSTREAM = {  # each stage, and the stages whose outputs it reads
+    "load": (),
+    "calibrate": ("load",),
+    "quantize": ("load", "calibrate"),
+    "export": ("load", "quantize"),
+    "verify": ("load", "calibrate", "quantize", "export"),
+    "benchmark": ("export",),
+}
+STAGES = tuple(UPSTREAM)
+RECIPE_VERSION = 1
+
+
+def setting(default: Any, meaning: str, **limits: Any) -> Any:
+    """A field with its help text and limits: `choices`, or `low` and `high`."""
+    return field(default=default, metadata={"help": meaning, **limits})
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    id: str = setting(MISSING, "a Hub id or a folder")
+    name: str = setting("", "the model's name in the output folder and the report")
+    revision: str | None = setting(None, "a branch, tag or commit on the Hub")
+    subfolder: str | None = setting(None, "the folder inside it that holds config.json")
+
+
+@dataclass(frozen=True)
+class NncfSettings:
+    awq: bool = setting(False, "run NNCF's AWQ (4 bits, quant.method=nncf)")
+    scale_estimation: bool = setting(False, "run NNCF's scale estimation (4 bits, quant.method=nncf)")
+    gptq: bool = setting(False, "run NNCF's GPTQ (4 bits, quant.method=nncf)")
+
+
+@dataclass(frozen=True)
+class QuantSettings:
+    name: str = setting("", "the recipe's name in the output folder and the report")
+    method: str = setting("auto", "the solver: auto, rtn, smoothquant or nncf")
+    bits: int | None = setting(None, "bits a weight; null keeps floats", choices=(4, 8))
+    symmetric: bool = setting(False, "no zero points")
+    group_size: int | None = setting(None, "inputs that share a scale; -1: a whole row; null: 128 or what fits", low=-1)
+    ratio: float = setting(1.0, "share of the weights at 4 bits; the rest get 8", low=0, high=1)
+    all_layers: bool = setting(False, "take the embedding and the head to 4 bits too")
+    ignored: tuple[str, ...] = setting((), "layers that stay float: names, globs, or re:REGEX")
+    activation_bits: int | None = setting(None, "bits for the inputs of the blocks' linear layers", choices=(8,))
+    smoothing: bool = setting(True, "move activation outliers into the weights (SmoothQuant)")
+    smooth_alpha: float | None = setting(None, "SmoothQuant's strength; null: the method's choice", low=0, high=1)
+    max_kl: float = setting(1.0, "the recipe's own quality limit, used where verify.max_kl is null", low=0)
+    nncf: NncfSettings = field(default_factory=NncfSettings)
+
+
+@dataclass(frozen=True)
+class CalibSettings:
+    source: str = setting("default", "default, wikitext2, c4, a text or JSONL file, or hf://datasets/...")
+    samples: int | None = setting(None, "windows; null follows the model's width", low=1, high=65536)
+    seq_len: int | None = setting(None, "tokens a window; null: 512, or the model's limit", low=2, high=131072)
+
+
+@dataclass(frozen=True)
+class TargetSettings:
+    format: str = setting(MISSING, "the package that writes and runs the build")
+    name: str = setting("", "the target's name in the output folder and the report")
+    device: str = setting("cpu", "the hardware that will run the build: cpu, gpu or npu")
+
+
+@dataclass(frozen=True)
+class VerifySettings:
+    source: str = setting("default", "the scoring text, in any form that calib.source takes")
+    samples: int | None = setting(None, "windows; null: 8, fewer for large models", low=1, high=65536)
+    seq_len: int | None = setting(None, "tokens a window; null: 512, or the model's limit", low=2, high=131072)
+    max_kl: float | None = setting(None, "the quality limit in nats; null: the recipe's", low=0)
+
+
+@dataclass(frozen=True)
+class BenchmarkSettings:
+    prompt_tokens: int = setting(64, "length of the timed prompt", low=1, high=131072)
+    new_tokens: int = setting(32, "tokens generated in each timed run", low=2, high=131072)
+    runs: int = setting(3, "timed runs; the median is reported", low=1, high=1000)
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: ModelSettings
+    quant: QuantSettings
+    target: TargetSettings
+    arch: Mapping | None = None
+    calib: CalibSettings = field(default_factory=CalibSettings)
+    verify: VerifySettings = field(default_factory=VerifySettings)
+    benchmark: BenchmarkSettings = field(default_factory=BenchmarkSettings)
+    until: str = setting(STAGES[-1], "stop after the plan or a stage", choices=("plan", *STAGES))
+    output: str | None = setting(None, "the build's folder; null: outputs/<model>-<quant>-<target>")
+    threads: int | None = setting(None, "threads; null: every core. Never changes the build", low=1, high=1024)
+    max_memory: str | None = setting(None, "refuse a plan that needs more, such as 8GB; null: what is free")
+    format_version: int = setting(RECIPE_VERSION, "version of these settings", low=1, high=RECIPE_VERSION)
+
+    @property
+    def stages(self) -> tuple[str, ...]:
+        """The stages that this run goes through."""
+        return () if self.until == "plan" else STAGES[: STAGES.index(self.until) + 1]
+
+    @property
+    def label(self) -> str:
+        return f"{self.model.name}-{self.quant.name}-{self.target.name}"

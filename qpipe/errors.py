@@ -1,0 +1,85 @@
+"""The errors that users see, and the exit statuses that go with them."""
+
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+DONE, FAILED, REFUSED, NOT_VERIFIED, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+@dataclass(frozen=True)
+class Problem:
+    cause: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"error: {self.cause}\n  fix: {self.fix}"
+
+
+class QpipeError(Exception):
+    """A run cannot go on. It is shown as its problems, with no traceback."""
+
+    status = FAILED
+
+    def __init__(self, *problems: Problem) -> None:
+        self.problems = tuple(dict.fromkeys(problems))
+        super().__init__("\n".join(map(str, self.problems)))
+
+
+class Refusal(QpipeError):
+    """Bad input or an impossible plan."""
+
+    status = REFUSED
+
+
+def refusal(cause: str, fix: str) -> Refusal:
+    return Refusal(Problem(cause, fix))
+
+
+def failure(cause: str, fix: str) -> QpipeError:
+    return QpipeError(Problem(cause, fix))
+
+
+class Findings:
+    """Gathers problems, so that one refusal names them all, and notes for the plan."""
+
+    def __init__(self) -> None:
+        self.problems: list[Problem] = []
+        self.notes: list[str] = []
+
+    def refuse(self, cause: str, fix: str) -> None:
+        self.problems.append(Problem(cause, fix))
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    @contextmanager
+    def collect(self) -> Iterator[None]:
+        """Record a refusal raised in the block, and go on after the block."""
+        try:
+            yield
+        except Refusal as error:
+            self.problems += error.problems
+
+    def raise_problems(self) -> None:
+        if self.problems:
+            raise Refusal(*self.problems)
+
+
+def nearest(word: str, options: Iterable[str], cutoff: float = 0.0) -> str | None:
+    matches = difflib.get_close_matches(word.lower(), sorted(options), n=1, cutoff=cutoff)
+    return matches[0] if matches else None
+
+
+def some_of(names: Sequence[str], shown: int = 3) -> str:
+    """The first few names, and how many follow."""
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(names[:shown]) + rest
+
+
+def one_line(error: BaseException, limit: int = 300) -> str:
+    """A library's message on one line. Native libraries put the cause last, so the end is kept."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= limit else "..." + text[-limit:]

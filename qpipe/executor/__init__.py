@@ -1,0 +1,1 @@
+"""Locks, scratch, delivery and sweeps: all that knows DVC."""

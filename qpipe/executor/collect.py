@@ -1,0 +1,72 @@
+"""A job's stage outputs -> report.json."""
+
+from qpipe import __version__
+from qpipe.arch.model import MANIFEST
+from qpipe.executor.folder import JobFolder
+from qpipe.executor.outputs import listed_hashes
+from qpipe.quantization.grid import Grid
+from qpipe.quantization.store import read_layers
+from qpipe.report.folder import FORMAT_VERSION, MODEL, PRODUCER
+from qpipe.support import machine
+from qpipe.support.files import Json, read_json
+
+UNVERIFIED = {"status": "unverified", "passed": None, "kl": None, "runtime": None}
+
+
+def collect_report(job: JobFolder, seconds: dict[str, float]) -> Json:
+    """`seconds` has the stages that were run or restored."""
+    facts, manifest = read_json(job.facts_file), read_json(job.output("load") / MANIFEST)
+    settings, inputs = facts["settings"], {stage: read_json(job.inputs(stage)) for stage in seconds}
+
+    def stored(stage: str, name: str) -> Json:
+        result = read_json(job.output(stage) / name) if stage in seconds else {}
+        return {key: value for key, value in result.items() if key != "format_version"}
+
+    calibration, verify = stored("calibrate", "calibration.json"), stored("verify", "verify.json")
+    notes = [
+        *facts["notes"],
+        *(f"calibration: {note}" for note in calibration.pop("notes", [])),
+        *verify.pop("notes", []),
+    ]
+    if calibration.get("tokens"):
+        calibration |= {"source": settings["calib"]["source"], "files": inputs["calibrate"]["text"]["files"]}
+    if verify:
+        verify = {"status": "passed" if verify["passed"] else "failed", **verify}
+        verify["text"]["source"] = settings["verify"]["source"]
+        if not verify["ran_on_target_device"]:
+            notes.append(f"this machine has no {settings['target']['device']}: the build ran on the CPU only.")
+    files = {
+        name.removeprefix(f"{MODEL}/"): {"bytes": (job.output("export") / name).stat().st_size, "md5": value}
+        for name, value in (listed_hashes(job.output("export")) if "export" in seconds else {}).items()
+    }
+    layers = read_layers(job.output("quantize")) if "quantize" in seconds else {}
+    return {
+        "format_version": FORMAT_VERSION,
+        "producer": PRODUCER,
+        "name": "-".join(settings[group]["name"] for group in ("model", "quant", "target")),
+        "size_bytes": sum(file["bytes"] for file in files.values()),
+        "stages": {
+            stage: {"cached": not job.timing(stage).exists(), "seconds": round(spent, 2)}
+            for stage, spent in seconds.items()
+        },
+        "verify": verify or UNVERIFIED,
+        "benchmark": stored("benchmark", "benchmark.json") or None,
+        "notes": notes,
+        "settings": settings,
+        "method": facts["method"],
+        "source": {
+            "id": settings["model"]["id"],
+            "revision": facts["revision"],
+            "family": manifest["spec"]["family"],
+            "sha256": manifest["files"],
+            "dropped_tensors": manifest["tensors"]["dropped"],
+        },
+        "calibration": calibration,
+        "environment": {
+            "qpipe": __version__,
+            "cpu": machine.cpu_name(),
+            "libraries": {name: found for own in inputs.values() for name, found in own["libraries"].items()},
+        },
+        "files": files,
+        "layers": {name: {**layer, "precision": str(Grid(**layer["grid"]))} for name, layer in layers.items()},
+    }

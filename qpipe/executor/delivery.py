@@ -1,0 +1,68 @@
+"""Copies a finished build out of the cache. `model/` appears by one rename, and report.json is written last."""
+
+import shutil
+from pathlib import Path
+
+from qpipe.errors import failure
+from qpipe.executor.child import explain
+from qpipe.executor.folder import JobFolder
+from qpipe.executor.outputs import is_intact, listed_hashes
+from qpipe.plan.output import check_output
+from qpipe.report.folder import MODEL, PAGE, PARTIAL, REPORT
+from qpipe.report.page import build_page
+from qpipe.support.files import Json, files_in, locked, write_json, write_text
+from qpipe.support.hashing import file_hash, is_quick, remember
+
+
+def deliver(job: JobFolder, report: Json, output: Path) -> None:
+    if not is_intact(job.output("export")):
+        raise failure("the stored build has been changed or damaged.", "run the same settings with `qpipe`.")
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+        with locked(output):
+            check_output(output, None)  # again: hours may have passed
+            _deliver(job, report, output)
+    except OSError as error:
+        raise explain(error, "delivering the build", output) from None
+
+
+def _deliver(job: JobFolder, report: Json, output: Path) -> None:
+    partial, model = output / PARTIAL, output / MODEL
+    hashes = {name.removeprefix(f"{MODEL}/"): value for name, value in listed_hashes(job.output("export")).items()}
+    partial.mkdir(exist_ok=True)
+    for name in (MODEL, "old"):
+        shutil.rmtree(partial / name, ignore_errors=True)
+    try:
+        write_text(partial / PAGE, build_page(report))
+        write_json(partial / REPORT, report)
+        if not _holds(model, hashes):
+            # Copies, not links: users may edit a build, and that must reach neither the cache nor another build.
+            shutil.copytree(job.output("export") / MODEL, partial / MODEL, copy_function=shutil.copyfile)
+    except BaseException:
+        shutil.rmtree(partial / MODEL, ignore_errors=True)
+        if (output / REPORT).exists() or not model.exists():
+            shutil.rmtree(partial, ignore_errors=True)
+        raise
+    if (partial / MODEL).exists():
+        if (output / REPORT).exists():
+            (output / REPORT).replace(partial / f"old-{REPORT}")
+        (output / PAGE).unlink(missing_ok=True)
+        if model.exists():
+            model.rename(partial / "old")
+        (partial / MODEL).rename(model)
+        for name, value in hashes.items():
+            remember(model / name, value, "md5")
+    for name in (PAGE, REPORT):
+        (partial / name).replace(output / name)
+    shutil.rmtree(partial)
+
+
+def _holds(model: Path, hashes: dict[str, str]) -> bool:
+    """Whether the folder is this very build, as far as can be told without reading a large file."""
+    return (
+        model.is_dir()
+        and files_in(model) == sorted(hashes)
+        and all(
+            is_quick(model / name, "md5") and file_hash(model / name, "md5") == value for name, value in hashes.items()
+        )
+    )

@@ -1,0 +1,95 @@
+"""One throwaway DVC repository a job, over the cache that all jobs and `dvc repro` share."""
+
+import logging
+import os
+import shlex
+import shutil
+import sys
+from contextlib import chdir, suppress
+from typing import Any
+
+import yaml
+from dvc.exceptions import DvcException
+from dvc.repo import Repo
+from dvc.stage.exceptions import StageCmdFailedError
+
+from qpipe.config.schema import UPSTREAM
+from qpipe.errors import failure
+from qpipe.executor.child import child_environment, child_error
+from qpipe.executor.folder import JobFolder
+from qpipe.executor.outputs import is_intact, md5
+from qpipe.executor.stage_process import DVC_STATE, scratch_folder
+from qpipe.support.environment import cache_folder, temporary_variables
+from qpipe.support.files import Json, locked, write_text
+
+
+def stage_definitions() -> dict[str, Json]:
+    """DVC keys a run on this text, so the committed dvc.yaml must say the same. A test holds it to that."""
+    return {
+        name: {"cmd": f"qpipe stage {name}", "deps": [f"plan/{name}.json", *upstream], "outs": [name]}
+        for name, upstream in UPSTREAM.items()
+    }
+
+
+class DvcJob:
+    def __init__(self, job: JobFolder) -> None:
+        self._job, self._cache = job, cache_folder() / "dvc"
+        write_text(job.root / "dvc.yaml", yaml.safe_dump({"stages": stage_definitions()}))
+        write_text(job.root / ".dvc" / "config", "[core]\nno_scm = true\n")
+        # `qpipe` in the stages' commands must be this very installation, on the PATH or not.
+        launcher = job.state / "bin" / "qpipe"
+        write_text(launcher, f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -P -m qpipe "$@"\n')
+        launcher.chmod(0o755)
+        logging.getLogger("dvc").setLevel(logging.CRITICAL)
+        logging.getLogger("dvc_data").setLevel(logging.CRITICAL)
+        logging.getLogger("dvc_objects").setLevel(logging.CRITICAL)
+
+    def reproduce(self, stage: str) -> None:
+        """Restore the stage's output or compute it. Another job with the same inputs waits, then restores."""
+        scratch = scratch_folder(stage, self._job)
+
+        def waiting() -> None:
+            print(f"{stage}: waiting for another run that is computing it", file=sys.stderr)
+
+        with locked(cache_folder() / "locks" / scratch.name, waiting):
+            try:
+                self._run(stage, force=False)
+                sound = is_intact(self._job.output(stage))
+            except (DvcException, TypeError, ValueError, KeyError):  # how DVC meets a damaged entry
+                sound = False
+            if not sound:
+                self._evict(stage)
+                self._run(stage, force=True)
+                if not is_intact(self._job.output(stage)):
+                    raise failure(f"the cache keeps damaging the output of {stage}.", f"delete {cache_folder()}.")
+            with locked(cache_folder() / "locks" / f"{scratch.name}.scratch"):
+                shutil.rmtree(scratch, ignore_errors=True)
+
+    def _run(self, stage: str, force: bool) -> None:
+        config = {
+            "core": {"analytics": False, "check_update": False, "site_cache_dir": str(self._job.state / "dvc")},
+            "cache": {"dir": str(self._cache), "type": "hardlink,copy"},  # with reflink first, DVC copies
+        }
+        search = os.pathsep.join(["./.state/bin", os.environ.get("PATH", os.defpath)])
+        variables = {**child_environment(), "PATH": search, "SHELL": "/bin/sh"}
+        with temporary_variables(variables), chdir(self._job.root), Repo(config=config) as repo:
+            try:
+                with temporary_variables({DVC_STATE: repo.site_cache_dir}):
+                    repo.reproduce(stage, single_item=True, force=force)
+            except DvcException as error:
+                cause: Any = error.__cause__
+                if isinstance(cause, StageCmdFailedError):
+                    status = str(cause).rpartition(" ")[2]
+                    raise child_error(stage, self._job, int(status) if status.lstrip("-").isdigit() else None) from None
+                if isinstance(cause, OSError):
+                    raise cause from None
+                raise
+
+    def _evict(self, stage: str) -> None:
+        """Remove every cached file that is not what its name says. DVC would link to it again otherwise."""
+        shutil.rmtree(self._job.output(stage), ignore_errors=True)
+        for path in (self._cache / "files" / "md5").glob("??/*"):
+            name = path.parent.name + path.name.removesuffix(".dir")
+            with suppress(FileNotFoundError):
+                if len(name) == 32 and md5(path) != name:
+                    path.unlink()

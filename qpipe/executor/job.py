@@ -1,0 +1,54 @@
+"""A plan -> the files that the stages read: inputs fetched and hashed, and what is in no cache key."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from qpipe.arch.matching import match_tensors
+from qpipe.checkpoint.shards import read_tensors
+from qpipe.executor import preflight
+from qpipe.executor.folder import JobFolder
+from qpipe.plan import keys
+from qpipe.plan.types import Plan
+from qpipe.support.files import Json, write_json
+from qpipe.support.hashing import file_hash, stamp
+from qpipe.support.progress import track
+
+
+def write_job(plan: Plan, stages: tuple[str, ...], job: JobFolder) -> dict[str, Json]:
+    """Fetch and hash the inputs, and write the plan files. Returns each stage's inputs."""
+    missing = [name for name in plan.weight_files if not (plan.source.folder / name).exists()]
+    with ThreadPoolExecutor(1) as background:
+        tried = background.submit(preflight.run, plan, job)
+        if missing:
+            tried.result()  # a download is too slow to risk
+            for name in missing:
+                plan.source.fetch(name)
+            plan = replace(plan, tensors=match_tensors(plan.spec, read_tensors(plan.source)))
+        files = keys.source_files(plan)
+        stamps = {str(path): stamp(path) for path in files}
+        with ThreadPoolExecutor(plan.threads) as pool:
+            list(track(pool.map(file_hash, files), "hash the source", len(files)))
+        tried.result()
+    texts = {
+        stage: [str(path) for path in text.source.fetch()]
+        for stage, text in (("calibrate", plan.calibration), ("verify", plan.scoring))
+        if text and stage in stages
+    }
+    stamps |= {name: stamp(Path(name)) for names in texts.values() for name in names}
+    inputs = keys.stage_inputs(plan, stages)
+    for stage, own in inputs.items():
+        write_json(job.inputs(stage), own)
+    facts = {
+        "source": str(plan.source.folder),
+        "texts": texts,
+        "stamps": stamps,
+        "threads": plan.threads,
+        "output": str(plan.output),
+        "revision": plan.source.revision,
+        "method": plan.method_name,
+        "settings": asdict(plan.settings),
+        "notes": plan.notes,
+    }
+    write_json(job.facts_file, facts)
+    return inputs

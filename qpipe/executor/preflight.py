@@ -1,0 +1,27 @@
+"""The target's trial of the tokenizer and the chat template, before any weight is downloaded or quantized."""
+
+import os
+import subprocess
+import sys
+
+from qpipe.executor.child import child_environment, child_error
+from qpipe.executor.folder import JobFolder
+from qpipe.plan.keys import preflight_key
+from qpipe.plan.types import Plan
+from qpipe.support.environment import cache_folder
+from qpipe.support.files import write_json, write_text
+
+NAME = "preflight"
+
+
+def run(plan: Plan, job: JobFolder) -> None:
+    """In a child process, which takes the libraries' memory with it when it ends. A pass is remembered."""
+    mark = cache_folder() / NAME / preflight_key(plan)
+    if mark.exists():
+        return
+    write_json(job.inputs(NAME), {"format": plan.settings.target.format, "source": str(plan.source.folder)})
+    command = [sys.executable, "-P", "-m", "qpipe", "stage", NAME]
+    status = subprocess.run(command, cwd=job.root, env=os.environ | child_environment(), check=False).returncode
+    if status:
+        raise child_error(NAME, job, status)
+    write_text(mark, "")

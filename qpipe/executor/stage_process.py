@@ -1,0 +1,112 @@
+"""`qpipe stage NAME`: the command behind every stage, under `qpipe` and under `dvc repro` alike."""
+
+import importlib
+import os
+import shutil
+import time
+from pathlib import Path
+
+from qpipe.config.schema import UPSTREAM
+from qpipe.errors import failure, refusal
+from qpipe.executor.child import DRIVER, serve
+from qpipe.executor.folder import JobFolder
+from qpipe.executor.outputs import LISTING, Listing, is_intact, listed_hashes
+from qpipe.stages import Stage
+from qpipe.support.environment import cache_folder
+from qpipe.support.files import Json, files_in, locked, read_json, write_json
+from qpipe.support.hashing import digest, stamp
+
+DVC_STATE = "QPIPE_DVC_STATE"
+_WORTH_TELLING_DVC = 64 * 2**20
+
+
+def scratch_folder(name: str, job: JobFolder) -> Path:
+    """Named by the stage's inputs, so any later run with the same ones resumes in it. DVC never deletes it."""
+    upstream = [listed_hashes(job.output(other)) for other in UPSTREAM[name]]
+    return cache_folder() / "scratch" / f"{name}-{digest([read_json(job.inputs(name)), upstream])}"
+
+
+def run_stage(name: str, job: JobFolder) -> int:
+    if not job.inputs(name).exists():
+        raise refusal(f"{job.inputs(name)} does not exist.", "run stages through `qpipe model=...` or `dvc repro`.")
+    return serve(name, job, lambda: _stage(name, job) if name in UPSTREAM else _preflight(name, job))
+
+
+def _preflight(name: str, job: JobFolder) -> None:
+    from qpipe.targets import load_target
+
+    inputs = read_json(job.inputs(name))
+    load_target(inputs["format"]).preflight(Path(inputs["source"]))
+
+
+def _stage(name: str, job: JobFolder) -> None:
+    start, facts = time.monotonic(), read_json(job.facts_file)
+    for other in UPSTREAM[name]:
+        if not is_intact(job.output(other)):
+            cause = f"the stored output of {other} has been changed or damaged."
+            raise failure(cause, "run the same settings with `qpipe`, which rebuilds it.")
+    scratch = scratch_folder(name, job)
+    with locked(cache_folder() / "locks" / f"{scratch.name}.scratch"):
+        out = scratch / "out"
+        if not is_intact(out):  # else a run was killed between finishing it and storing it
+            _compute(name, job, facts, scratch)
+        _publish(out, job.output(name))
+        if DRIVER not in os.environ:  # the driver removes it once DVC has the files
+            shutil.rmtree(scratch)
+    _tell_dvc(job.output(name))
+    write_json(job.timing(name), {"seconds": time.monotonic() - start})
+
+
+def _compute(name: str, job: JobFolder, facts: Json, scratch: Path) -> None:
+    out, work = scratch / "out", scratch / "work"
+    if (out / LISTING).exists():  # finished once, and damaged since
+        shutil.rmtree(scratch)
+    for folder in (out, work):
+        folder.mkdir(parents=True, exist_ok=True)
+        for unfinished in list(folder.glob(".*")):
+            unfinished.unlink()
+    listing, texts = Listing(out, facts["threads"]), [Path(path) for path in facts["texts"].get(name, [])]
+    stage = Stage(
+        read_json(job.inputs(name)), Path(facts["source"]), texts, job.root, out, work, facts["threads"], listing.add
+    )
+    _check_unchanged(facts, scratch)
+    importlib.import_module(f"qpipe.stages.{name}").run(stage)
+    _check_unchanged(facts, scratch)
+    shutil.rmtree(work)
+    listing.write()
+
+
+def _check_unchanged(facts: Json, scratch: Path) -> None:
+    """A result from files that changed after they were hashed would be cached under the wrong key."""
+    for name, before in facts["stamps"].items():
+        if not Path(name).exists() or stamp(Path(name)) != before:
+            shutil.rmtree(scratch)
+            raise failure(f"{name} changed during the run.", "run the same command again.")
+
+
+def _publish(finished: Path, output: Path) -> None:
+    partial = output.with_name(f".{output.name}.partial")
+    for old in (partial, output):
+        shutil.rmtree(old, ignore_errors=True)
+    for name in files_in(finished):
+        (partial / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(finished / name, partial / name)
+        except OSError:  # another disk, or one without hard links
+            shutil.copyfile(finished / name, partial / name)
+    partial.rename(output)
+
+
+def _tell_dvc(output: Path) -> None:
+    """Put the hashes in DVC's own table, which saves it reading gigabytes again."""
+    hashes = listed_hashes(output)
+    if DVC_STATE not in os.environ or sum((output / name).stat().st_size for name in hashes) < _WORTH_TELLING_DVC:
+        return
+    from dvc_data.hashfile.hash_info import HashInfo
+    from dvc_data.hashfile.state import State
+    from dvc_objects.fs.local import LocalFileSystem
+
+    state = State(str(output.parent), os.environ[DVC_STATE])
+    for name, value in hashes.items():
+        state.save(str(output / name), LocalFileSystem(), HashInfo("md5", value))
+    state.close()

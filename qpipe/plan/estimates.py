@@ -1,0 +1,60 @@
+"""Size, time and memory from the model's shapes. The rates were measured on two AVX-512 cores; see docs/benchmarks.md."""
+
+from qpipe.plan.types import Plan
+from qpipe.quantization.grid import BACKUP
+from qpipe.quantization.methods import Cost
+
+_FLOPS_A_THREAD = 1.0e11
+_HASHED_A_SECOND = 1.5e9  # bytes a thread
+_WRITTEN_A_SECOND = 4e8  # written, hashed and copied
+_TORCH_MEMORY = 0.6e9
+
+
+def quantized_size(plan: Plan) -> float:
+    total, ratio = 0.0, plan.settings.quant.ratio
+    for module in plan.spec.matrices():
+        if grid := plan.grids.get(module.name):
+            share = ratio if grid.bits < 8 else 1
+            total += share * grid.size(module.shape) + (1 - share) * BACKUP.size(module.shape)
+    return total
+
+
+def weights_size(plan: Plan) -> float:
+    floats = [module for module in plan.spec.modules() if module.name not in plan.grids]
+    return quantized_size(plan) + sum(plan.tensors.used[name].size for module in floats for name in module.tensors)
+
+
+def stage_costs(plan: Plan) -> dict[str, Cost]:
+    spec, quant, size, timing = plan.spec, plan.settings.quant, weights_size(plan), plan.settings.benchmark
+    a_token = 2 * spec.parameters / (_FLOPS_A_THREAD * plan.threads)  # seconds in a prompt
+    decoding = size / 2e10  # seconds a generated token: memory bound
+    block, scoring = 4 * spec.block_parameters, plan.scoring
+
+    def activations(length: int) -> float:
+        return 16 * length * (spec.intermediate_size + 2 * spec.hidden_size)
+
+    calibrate, tokens = Cost(0.5, 0.1e9), plan.calibration.tokens if plan.calibration else 0
+    if plan.calibration and plan.method.needs(quant) == "statistics":
+        memory = (
+            _TORCH_MEMORY + block + 4 * tokens * spec.hidden_size + plan.threads * activations(plan.calibration.length)
+        )
+        calibrate = Cost(8 + 1.2 * tokens * a_token, memory)
+    elif plan.calibration:
+        calibrate = Cost(5, _TORCH_MEMORY)
+    logits = 4 * scoring.length * spec.vocab_size
+    passes = 2 * scoring.tokens + (6 if quant.activation_bits else 3) * scoring.length + 600
+    timed = timing.runs + 1
+    return {
+        "load": Cost(1.5 + sum(plan.weight_files.values()) / (_HASHED_A_SECOND * min(plan.threads, 4)), 0.2e9),
+        "calibrate": calibrate,
+        "quantize": plan.method.cost(spec, quant, tokens, plan.threads),
+        "export": Cost(5 + size / _WRITTEN_A_SECOND, _TORCH_MEMORY),
+        "verify": Cost(
+            15 + spec.num_layers * 0.4 + passes * a_token + 100 * decoding,
+            _TORCH_MEMORY + max(block, 1.4 * size) + 8 * logits + activations(scoring.length),
+        ),
+        "benchmark": Cost(
+            3 + spec.num_layers * 0.1 + timed * (timing.prompt_tokens * a_token + 2 * timing.new_tokens * decoding),
+            0.3e9 + 1.2 * size,
+        ),
+    }

@@ -1,0 +1,101 @@
+"""What each stage reads, as the file that DVC keys it on: settings, content hashes and versions. No path, no time."""
+
+import hashlib
+from dataclasses import asdict
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import qpipe
+from qpipe.arch.model import describe
+from qpipe.calibration.documents import file_kind
+from qpipe.config.schema import UPSTREAM
+from qpipe.plan.types import Plan, Text
+from qpipe.support import machine
+from qpipe.support.environment import cache_folder
+from qpipe.support.files import Json
+from qpipe.support.hashing import digest, file_hash, is_quick
+
+FORMAT_VERSION = 1
+_NOT_IN_STAGES = ("cli", "conf", "executor", "plan", "report")
+_TOKENIZING = ("transformers", "tokenizers", "jinja2")
+
+
+@cache
+def code_version() -> str:
+    """A hash of all the code that a stage can run."""
+    root, state = Path(qpipe.__file__).parent, hashlib.sha256()
+    for path in sorted(root.rglob("*.py")):
+        if path.relative_to(root).parts[0] not in _NOT_IN_STAGES:
+            state.update(path.read_bytes())
+    return state.hexdigest()[:32]
+
+
+def _header(*libraries: str) -> Json:
+    versions = {name: version(name) for name in sorted({"numpy", "safetensors", *libraries})}
+    return {"format_version": FORMAT_VERSION, "code": code_version(), "libraries": versions}
+
+
+def source_files(plan: Plan) -> list[Path]:
+    return [plan.source.folder / name for name in (*plan.source.side_files, *plan.weight_files)]
+
+
+def _text(text: Text) -> Json:
+    files = [{"kind": file_kind(path), "sha256": file_hash(path)} for path in text.source.fetch()]
+    return {"files": files, "windows": text.windows, "length": text.length}
+
+
+def preflight_key(plan: Plan) -> str:
+    hashes = {name: file_hash(plan.source.folder / name) for name in plan.source.side_files}
+    return digest([_header(*_TOKENIZING, *plan.target.LIBRARIES), plan.settings.target.format, hashes])
+
+
+def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
+    """The source's files must be on disk."""
+    settings, method, needs = plan.settings, plan.method, plan.method.needs(plan.settings.quant)
+    target = {"format": settings.target.format}
+    on_device = {**target, "device": settings.target.device, "cpu": machine.cpu_name()}
+
+    def load() -> Json:
+        hashes = {path.name: file_hash(path) for path in source_files(plan)}
+        return {**_header(), "manifest": describe(plan.spec, plan.tensors, hashes)}
+
+    def calibrate() -> Json:
+        if plan.calibration is None:
+            return {**_header(), "needs": needs}
+        return {**_header("torch", *_TOKENIZING), "needs": needs, "text": _text(plan.calibration)}
+
+    def quantize() -> Json:
+        grids = {name: asdict(grid) for name, grid in plan.grids.items()}
+        solver = {"method": method.__name__, "options": method.options(settings.quant)}
+        return {**_header(*method.LIBRARIES), **solver, "grids": grids}
+
+    def export() -> Json:
+        return {**_header(*_TOKENIZING, *plan.target.LIBRARIES), **target}
+
+    def verify() -> Json:
+        header = _header("torch", *_TOKENIZING, *plan.target.LIBRARIES)
+        return {**header, **on_device, "text": _text(plan.scoring), "max_kl": plan.max_kl}
+
+    def benchmark() -> Json:
+        return {**_header(*plan.target.LIBRARIES), **on_device, "threads": plan.threads, **asdict(settings.benchmark)}
+
+    makers = {make.__name__: make for make in (load, calibrate, quantize, export, verify, benchmark)}
+    return {stage: makers[stage]() for stage in stages}
+
+
+def finished_marks(inputs: dict[str, Json]) -> dict[str, Path]:
+    """Files that say a stage has run with these inputs. They only correct the estimates; DVC decides what runs."""
+    keys: dict[str, str] = {}
+    for stage, own in inputs.items():
+        keys[stage] = digest([own, *(keys[name] for name in UPSTREAM[stage])])
+    return {stage: cache_folder() / "finished" / key for stage, key in keys.items()}
+
+
+def finished_stages(plan: Plan) -> set[str]:
+    """The stages that are probably cached, where that can be told without reading a large file."""
+    texts = [text.source for text in (plan.calibration, plan.scoring) if text]
+    files = [*source_files(plan), *(path for text in texts for path in text.local)]
+    if any(text.remote for text in texts) or not all(path.exists() and is_quick(path) for path in files):
+        return set()
+    return {stage for stage, mark in finished_marks(stage_inputs(plan, tuple(UPSTREAM))).items() if mark.exists()}

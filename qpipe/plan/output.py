@@ -1,0 +1,38 @@
+"""Where the build goes, and whether qpipe may write there."""
+
+import os
+from pathlib import Path
+
+from qpipe.config.schema import Settings
+from qpipe.errors import refusal, some_of
+from qpipe.report.folder import foreign_files
+from qpipe.support.environment import cache_folder
+from qpipe.support.files import existing_parent
+
+
+def output_folder(settings: Settings) -> Path:
+    return Path(settings.output or f"outputs/{settings.label}").expanduser().resolve()
+
+
+def check_writable(path: Path, what: str, fix: str) -> None:
+    try:
+        nearest = existing_parent(path)
+        path.exists()  # raises on a name that is too long
+    except OSError as error:
+        raise refusal(f"{what} {path} cannot be used: {error.strerror}.", fix) from None
+    if not nearest.is_dir():
+        raise refusal(f"{what} {path} cannot be a folder: {nearest} is a file.", fix)
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise refusal(f"{what} {path} cannot be written: no permission in {nearest}.", fix)
+
+
+def check_output(output: Path, source: Path | None) -> None:
+    fix = "set output= to a new or empty folder."
+    if source and source.resolve().is_relative_to(output):
+        raise refusal(f"the output folder {output} is, or holds, the source model.", fix)
+    if cache_folder().is_relative_to(output) or output.is_relative_to(cache_folder()):
+        raise refusal(f"the output folder {output} overlaps the cache, {cache_folder()}.", fix)
+    check_writable(output, "the output folder", fix)
+    if foreign := foreign_files(output):
+        cause = f"the output folder {output} holds files that are not a qpipe build's: {some_of(foreign)}."
+        raise refusal(cause, "move them away, or " + fix)

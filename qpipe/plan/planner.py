@@ -1,0 +1,86 @@
+"""Settings -> a Plan, or one refusal with every cause."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from qpipe.arch.matching import match_tensors, refuse_derived
+from qpipe.arch.resolve import choose_mapping, make_spec
+from qpipe.arch.spec import ModelSpec
+from qpipe.checkpoint.locate import locate
+from qpipe.checkpoint.shards import read_config, read_tensors
+from qpipe.checkpoint.tokenizer import check_side_files
+from qpipe.config.mapping import Mapping
+from qpipe.config.schema import CalibSettings, Settings
+from qpipe.errors import Findings, some_of
+from qpipe.plan import texts
+from qpipe.plan.grids import assign_grids
+from qpipe.plan.output import check_output, check_writable, output_folder
+from qpipe.plan.recipe import check_recipe, choose_method
+from qpipe.plan.resources import check_resources
+from qpipe.plan.types import Estimates, Plan
+from qpipe.support import machine
+from qpipe.support.environment import cache_folder
+from qpipe.support.files import Json
+from qpipe.targets import load_target
+
+T = TypeVar("T")
+
+
+def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Estimates]:
+    """Each check runs if what it needs could be read, whatever else was refused."""
+    findings, quant, device = Findings(), settings.quant, settings.target.device
+
+    def attempt(step: Callable[[], T]) -> T | None:
+        with findings.collect():
+            return step()
+        return None
+
+    def read_spec(config: Json) -> ModelSpec:
+        return make_spec(config, choose_mapping(config, settings.arch, mappings, findings), findings)
+
+    source = attempt(lambda: locate(settings.model))
+    config = spec = stored = tensors = None
+    if source is not None and (config := attempt(lambda: read_config(source))) is not None:
+        spec, stored = attempt(lambda: read_spec(config)), attempt(lambda: read_tensors(source))
+        check_side_files(source, spec.vocab_size if spec else None, findings)
+        with findings.collect():
+            refuse_derived(config, stored or {})
+            tensors = match_tensors(spec, stored) if spec and stored is not None else None
+    if tensors and tensors.dropped:
+        findings.note(f"dropped, as the model does not compute with them: {some_of(tensors.dropped, 6)}.")
+
+    check_recipe(quant, findings)
+    grids = assign_grids(spec, quant, findings) if spec else {}
+    target, solver = attempt(lambda: load_target(settings.target.format)), None
+    if target:
+        target.check(spec, quant, device, findings)
+        target.check_grids(grids, device, findings)
+        if solver := attempt(lambda: choose_method(quant, target)):
+            solver[1].check(quant, findings)
+
+    calibration = attempt(lambda: texts.check_text("calib.source", settings.calib.source, "calibration"))
+    scoring = attempt(lambda: texts.check_text("verify.source", settings.verify.source, "scoring"))
+    calibration_plan = scoring_plan = None
+    if solver and solver[1].needs(quant) == "nothing":
+        if settings.calib != CalibSettings():
+            findings.note(f"the calib settings are not read: {solver[0]} needs no data for this recipe.")
+    elif spec and calibration:
+        calibration_plan = texts.calibration_text(calibration, settings.calib, spec, findings)
+    if spec and scoring:
+        scoring_plan = texts.scoring_text(scoring, settings.verify, spec, findings)
+
+    output = output_folder(settings)
+    attempt(lambda: check_output(output, source.folder if source else None))
+    attempt(lambda: check_writable(cache_folder(), "the cache", "set QPIPE_CACHE to a folder that you can write."))
+
+    if not (source and spec and tensors and target and solver and scoring_plan):
+        findings.raise_problems()
+    assert source and spec and tensors and target and solver and scoring_plan
+    threads = settings.threads or machine.cores()
+    plan = Plan(
+        settings, source, spec, tensors, target, *solver, grids, calibration_plan, scoring_plan, output, threads
+    )
+    estimates = check_resources(plan, findings)
+    findings.raise_problems()
+    return replace(plan, notes=tuple(findings.notes)), estimates

@@ -1,0 +1,67 @@
+"""What planning decides."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from qpipe.arch.matching import TensorMap
+from qpipe.arch.spec import ModelSpec
+from qpipe.calibration.sources import TextSource
+from qpipe.checkpoint.source import Source
+from qpipe.config.schema import Settings
+from qpipe.quantization.grid import Grid
+from qpipe.quantization.methods import Method
+from qpipe.targets import Target
+
+
+@dataclass(frozen=True)
+class Text:
+    source: TextSource
+    windows: int
+    length: int
+
+    @property
+    def tokens(self) -> int:
+        return self.windows * self.length
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings
+    source: Source
+    spec: ModelSpec
+    tensors: TensorMap
+    target: Target
+    method_name: str
+    method: Method
+    grids: dict[str, Grid]
+    calibration: Text | None  # None for a data-free recipe
+    scoring: Text
+    output: Path
+    threads: int
+    notes: tuple[str, ...] = ()
+
+    @property
+    def weight_files(self) -> dict[str, int]:
+        """The files that have to be read, with the bytes used of each."""
+        sizes: dict[str, int] = {}
+        for info in filter(None, [*self.tensors.used.values(), self.tensors.tied_copy]):
+            sizes[info.file] = sizes.get(info.file, 0) + info.size
+        return dict(sorted(sizes.items()))
+
+    @property
+    def max_kl(self) -> float:
+        chosen = self.settings.verify.max_kl
+        return self.settings.quant.max_kl if chosen is None else chosen
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """For the stages that are still to run."""
+
+    size: float
+    seconds: dict[str, float]
+    memory: dict[str, float]
+    download: float
+    cache_disk: float
+    free_memory: int
+    free_disk: int

@@ -1,0 +1,1 @@
+"""Grids, solvers, foldable transforms and bit allocation."""

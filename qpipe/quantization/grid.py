@@ -1,0 +1,69 @@
+"""Integer grids, and a matrix stored on one."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from qpipe.checkpoint.tensors import Array
+
+PER_ROW = -1
+
+
+@dataclass(frozen=True)
+class Grid:
+    """weight = scale * (code - zero), with a scale for every `group_size` inputs of a row."""
+
+    bits: int
+    symmetric: bool  # signed codes and no zero point
+    group_size: int = PER_ROW
+
+    def groups(self, inputs: int) -> int:
+        return 1 if self.group_size == PER_ROW else inputs // self.group_size
+
+    def size(self, shape: tuple[int, ...]) -> int:
+        """Bytes for a matrix: codes, FP16 scales, and zero points as wide as the codes."""
+        bits_a_group = 16 + (0 if self.symmetric else self.bits)
+        return shape[0] * (shape[1] * self.bits + self.groups(shape[1]) * bits_a_group) // 8
+
+    def __str__(self) -> str:
+        groups = "per row" if self.group_size == PER_ROW else f"g{self.group_size}"
+        return f"int{self.bits} {'sym' if self.symmetric else 'asym'} {groups}"
+
+
+BACKUP = Grid(8, symmetric=False)  # for the layers that a 4-bit recipe spares, as in NNCF
+
+
+@dataclass(frozen=True)
+class Quantized:
+    grid: Grid
+    codes: Array  # uint8 [outputs, inputs * bits / 8]; low nibble first; two's complement if symmetric
+    scales: Array  # float [outputs, groups]
+    zeros: Array | None  # uint8 [outputs, groups]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1] * 8 // self.grid.bits
+
+    def floats(self, rows: Array | slice = slice(None)) -> Array:
+        """The weights that the codes stand for, in float32."""
+        scales = self.scales[rows].astype(np.float32)
+        values = unpack(self.codes[rows], self.grid).astype(np.float32).reshape(*scales.shape, -1)
+        if self.zeros is not None:
+            values -= self.zeros[rows][..., None]
+        values *= scales[..., None]
+        return values.reshape(len(scales), -1)
+
+
+def unpack(codes: Array, grid: Grid) -> Array:
+    """One integer a weight."""
+    kind = np.int8 if grid.symmetric else np.uint8
+    if grid.bits == 8:
+        return codes.view(kind)
+    pairs = np.stack([(codes << 4).view(kind) >> 4, codes.view(kind) >> 4], axis=-1)
+    return pairs.reshape(*codes.shape[:-1], -1)
+
+
+def pack_nibbles(values: Array) -> Array:
+    """A flat run of 4-bit values, two a byte, with a zero after an odd last one."""
+    flat = np.pad(values.reshape(-1).astype(np.uint8) & 15, (0, values.size % 2))
+    return flat[0::2] | (flat[1::2] << 4)

@@ -1,0 +1,83 @@
+"""SmoothQuant: divide a layer's input channels by scales and multiply its columns by them.
+
+The division is folded into the module that produces those channels, so it costs nothing at run time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qpipe.arch.spec import ModelSpec
+from qpipe.checkpoint.tensors import Array
+from qpipe.quantization.store import ACTIVATION_LEVELS
+
+ALPHAS = tuple(round(0.05 * step, 2) for step in range(6, 21))
+_SAMPLED_ROWS = 512
+_SCALE_LIMIT = 2.0**10  # around the median: folded rows must stay in reach of FP16 scales
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What calibration saw, by channel."""
+
+    lowest: Array
+    highest: Array
+    mean_square: Array
+
+    def divided(self, scales: Array) -> "Inputs":
+        return Inputs(self.lowest / scales, self.highest / scales, self.mean_square / scales**2)
+
+    def level_range(self) -> Array:
+        """The ends of a grid that covers every channel and has zero as one of its levels."""
+        low, high = min(float(self.lowest.min()), 0.0), max(float(self.highest.max()), 0.0)
+        step = max((high - low) / (ACTIVATION_LEVELS - 1), 1e-12)
+        zero = round(-low / step)
+        return np.array([-zero * step, (ACTIVATION_LEVELS - 1 - zero) * step], np.float32)
+
+
+def producers(spec: ModelSpec, produced: int, read: int) -> Array:
+    """For each input channel, the row that produces it. Query heads of a group read the same value head."""
+    if produced == read:
+        return np.arange(read)
+    return np.arange(produced).reshape(-1, spec.head_dim).repeat(read // produced, axis=0).reshape(-1)
+
+
+def sample_rows(weight: Array) -> Array:
+    return weight[:: max(1, len(weight) // _SAMPLED_ROWS)]
+
+
+def expected_error(weight: Array, inputs: Inputs) -> float:
+    """The output's relative error with 8-bit weights and inputs, taking rounding as uniform noise."""
+    columns, mean_square = np.square(weight).sum(0, dtype=np.float64), inputs.mean_square.astype(np.float64)
+    low, high = inputs.level_range().astype(np.float64)
+    # An input far below one step rounds to zero: it loses its own size, no more.
+    input_noise = np.minimum(((high - low) / (ACTIVATION_LEVELS - 1)) ** 2 / 12, mean_square)
+    weight_noise = np.square(np.abs(weight).max(1) / 128, dtype=np.float64).sum() / 12
+    noise = (input_noise * columns).sum() + (np.minimum(weight_noise, columns) * mean_square).sum()
+    return float(np.sqrt(noise / ((columns * mean_square).sum() or 1)))
+
+
+def choose_scales(
+    readers: Sequence[Array], inputs: Inputs, rows: Array, alphas: Sequence[float]
+) -> tuple[Array, float]:
+    """A scale for each producing row, max|input|^alpha / max|column|^(1 - alpha), at the alpha with least error."""
+
+    def by_row(values: Array) -> Array:
+        peaks = np.zeros(rows.max() + 1)
+        np.maximum.at(peaks, rows, values)
+        return np.maximum(peaks, (peaks.max() or 1) * 1e-7)  # a dead channel must not give a zero scale
+
+    input_peaks = by_row(np.maximum(-inputs.lowest, inputs.highest))
+    column_peaks = by_row(np.max([np.abs(weight).max(0) for weight in readers], axis=0))
+
+    def scales(alpha: float) -> Array:
+        raw = input_peaks**alpha / column_peaks ** (1 - alpha)
+        return np.clip(raw / np.median(raw), 1 / _SCALE_LIMIT, _SCALE_LIMIT).astype(np.float32)
+
+    def error(alpha: float) -> float:
+        spread = scales(alpha)[rows]
+        return sum(expected_error(sample_rows(weight) * spread, inputs.divided(spread)) ** 2 for weight in readers)
+
+    best = min(alphas, key=error)
+    return scales(best), best

@@ -1,0 +1,91 @@
+"""The quantize stage's output: one safetensors file a part, holding only what differs from the source.
+
+For a module M: `M.codes`, `M.scales`, `M.zeros`; `M.weight` and `M.bias` where a fold changed a float tensor;
+`M.input_scale` (multiplies the inputs) and `M.input_range` (the ends of their 256 levels).
+"""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from qpipe.arch.model import FloatModel
+from qpipe.arch.spec import Module
+from qpipe.checkpoint.saving import read_facts, save_tensors
+from qpipe.checkpoint.tensors import Array, TensorInfo, map_tensor, read_header, to_float32
+from qpipe.errors import refusal
+from qpipe.quantization.grid import Grid, Quantized
+from qpipe.support.files import Json
+
+ACTIVATION_LEVELS = 256
+
+
+@dataclass
+class Part:
+    """The results for the embedding, one block, or the head."""
+
+    tensors: dict[str, Array] = field(default_factory=dict)
+    layers: dict[str, Json] = field(default_factory=dict)
+
+    def add(self, module: Module, weight: Quantized, error: float, **facts: float) -> None:
+        if not np.isfinite(weight.scales).all():
+            cause = f"{module.weight} has values too large for FP16 scales."
+            raise refusal(cause, f"keep it float with quant.ignored=[{module.name}].")
+        self.tensors |= {f"{module.name}.codes": weight.codes, f"{module.name}.scales": weight.scales}
+        if weight.zeros is not None:
+            self.tensors[f"{module.name}.zeros"] = weight.zeros
+        self.layers[module.name] = {"grid": asdict(weight.grid), "error": float(f"{error:.4g}"), **facts}
+
+
+class PartWriter:
+    """Saves parts whole. `saved` hears of each file, so that it is hashed while the next part is computed."""
+
+    def __init__(self, folder: Path, saved: Callable[[Path], None] = lambda _: None) -> None:
+        self._folder, self._saved = folder, saved
+
+    def has(self, name: str) -> bool:
+        return (self._folder / f"{name}.safetensors").exists()
+
+    def save(self, name: str, part: Part) -> None:
+        path = self._folder / f"{name}.safetensors"
+        save_tensors(path, part.tensors, {"layers": part.layers})
+        self._saved(path)
+
+
+def read_layers(folder: Path) -> dict[str, Json]:
+    """Each quantized layer's grid and error."""
+    paths = sorted(folder.glob("*.safetensors"))
+    return {name: facts for path in paths for name, facts in read_facts(path)["layers"].items()}
+
+
+class QuantizedModel:
+    """The stored parts laid over the source model."""
+
+    def __init__(self, source: FloatModel, folder: Path) -> None:
+        self.source, self.spec, self._folder = source, source.spec, folder
+        self.layers = read_layers(folder)
+        self._tensors: dict[str, TensorInfo] = {}
+        for path in folder.glob("*.safetensors"):
+            self._tensors |= read_header(path).tensors
+
+    @property
+    def quantizes_activations(self) -> bool:
+        return any(name.endswith(".input_range") for name in self._tensors)
+
+    def stored(self, name: str) -> Array | None:
+        return map_tensor(self._folder, self._tensors[name]) if name in self._tensors else None
+
+    def tensor(self, name: str) -> Quantized | Array:
+        """A weight or a bias as it is to be exported."""
+        module = name.removesuffix(".weight")
+        if module in self.layers:
+            codes, scales, zeros = (self.stored(f"{module}.{kind}") for kind in ("codes", "scales", "zeros"))
+            assert codes is not None and scales is not None
+            return Quantized(Grid(**self.layers[module]["grid"]), codes, scales, zeros)
+        changed = self.stored(name)
+        return self.source.raw(name) if changed is None else changed
+
+    def floats(self, name: str, rows: Array | slice = slice(None)) -> Array:
+        tensor = self.tensor(name)
+        return tensor.floats(rows) if isinstance(tensor, Quantized) else to_float32(tensor[rows])

@@ -1,0 +1,1 @@
+"""Reports: the output folder, the figures in words, and their pages."""

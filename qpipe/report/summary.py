@@ -1,0 +1,53 @@
+"""A report's figures in words, for the terminal and the page alike."""
+
+from qpipe.errors import Problem
+from qpipe.support import units
+from qpipe.support.files import Json
+
+
+def number(value: float | None, form: str = ".4g") -> str:
+    return "n/a" if value is None else format(value, form)
+
+
+def summary_rows(report: Json) -> list[tuple[str, str, str]]:
+    """Stage, time, result."""
+    verify, calibration, revision = report["verify"], report["calibration"], report["source"]["revision"]
+    results = {
+        "load": [report["source"]["family"] + (f", commit {revision[:12]}" if revision else "")],
+        "calibrate": [f"{calibration['tokens']:,} tokens" if calibration.get("tokens") else "no data needed"],
+        "quantize": [f"{len(report['layers'])} layers, {report['method']}"],
+        "export": [units.size(report["size_bytes"]) + (", unverified" if verify["passed"] is None else "")],
+    }
+    if verify["passed"] is not None:
+        results["verify"] = [
+            f"{'passed' if verify['passed'] else 'FAILED'} in {verify['runtime']}",
+            f"KL {number(verify['kl'])} (limit {verify['quality']['max_kl']:g}), top-1 {number(verify['top1'], '.1%')}",
+            f"perplexity {number(verify['perplexity'])} (source {number(verify['source_perplexity'])})",
+        ]
+    if report["benchmark"]:
+        results["benchmark"] = [
+            f"{mode}: {timed['tokens_per_second']:.1f} tokens/s, first token {timed['first_token_seconds'] * 1000:.0f} ms, "
+            f"load {timed['load_seconds']:.1f} s, {units.size(timed['peak_memory_bytes'])}"
+            for mode, timed in report["benchmark"]["modes"].items()
+        ]
+    return [
+        (stage, "cached" if run["cached"] else units.duration(run["seconds"]), "\n".join(results[stage]))
+        for stage, run in report["stages"].items()
+    ]
+
+
+def verdict_problems(report: Json) -> list[Problem]:
+    """Why verification failed; empty if it did not."""
+    verify = report["verify"]
+    if verify["passed"] is not False:
+        return []
+    fix = "do not ship this build: the export or the runtime is at fault, not the recipe. Report it with report.json."
+    missed = [f"{check['name']}: {check['detail']}" for check in verify["fidelity"]["checks"] if not check["passed"]]
+    problems = [Problem("the fidelity gate failed.\n       " + "\n       ".join(missed), fix)] if missed else []
+    quality = verify["quality"]
+    if not quality["passed"] and not (missed and verify["kl"] is None):
+        worst = ", ".join(f"{name} ({report['layers'][name]['error']:.2g})" for name in quality["worst_layers"])
+        cause = f"the quality gate failed: KL {number(verify['kl'])} is over the limit of {quality['max_kl']:g}."
+        fix = "keep the worst layers float with quant.ignored, use smaller groups or more bits, or raise verify.max_kl."
+        problems.append(Problem(cause + (f"\n       The largest relative errors: {worst}." if worst else ""), fix))
+    return problems

@@ -1,0 +1,28 @@
+"""The six stages. Each module has `run(stage)`; the executor gives it its folders and stores what it writes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from qpipe.support.files import Json
+
+if TYPE_CHECKING:
+    from qpipe.arch.model import FloatModel
+
+
+@dataclass(frozen=True)
+class Stage:
+    inputs: Json  # all that may change the result, apart from the folders of earlier stages
+    source: Path  # the checkpoint's folder
+    texts: list[Path]  # the files behind inputs["text"]
+    root: Path  # holds a folder for each earlier stage
+    out: Path  # what an interrupted run finished is still in it
+    work: Path  # kept for resuming, and never stored
+    threads: int
+    saved: Callable[[Path], None]  # to be told of a finished file in `out`, to hash it meanwhile
+
+    def model(self) -> "FloatModel":
+        from qpipe.arch.model import FloatModel
+
+        return FloatModel(self.root / "load", self.source)

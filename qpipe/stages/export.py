@@ -1,0 +1,16 @@
+"""The target's files. It packs; it never rounds."""
+
+import shutil
+
+from qpipe.quantization.store import QuantizedModel
+from qpipe.stages import Stage
+from qpipe.support.progress import track
+from qpipe.targets import load_target
+
+
+def run(stage: Stage) -> None:
+    folder = stage.out / "model"
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    for _ in track(range(1), "export"):
+        load_target(stage.inputs["format"]).export(QuantizedModel(stage.model(), stage.root / "quantize"), folder)

@@ -1,0 +1,65 @@
+"""Two gates. Fidelity: the runtime agrees with the dequantized model. Quality: KL to the source is under the limit.
+
+A failed verdict is a result like any other: it is stored, and the command exits with 3.
+"""
+
+from dataclasses import asdict
+
+import torch
+
+from qpipe.calibration.windows import cut_windows, shared_fraction
+from qpipe.checkpoint.tensors import Array, map_file
+from qpipe.checkpoint.tokenizer import load_tokenizer
+from qpipe.quantization.methods import TOKENS_FILE
+from qpipe.quantization.store import QuantizedModel
+from qpipe.runtime.reference import dequantized_reference, source_reference
+from qpipe.runtime.scoring import Scores
+from qpipe.stages import Stage
+from qpipe.support.environment import cache_folder
+from qpipe.support.files import write_json
+from qpipe.support.hashing import digest
+from qpipe.targets import Trial, load_target
+
+_WORST_LAYERS = 5
+_OVERLAP_LIMIT = 0.02
+
+
+def run(stage: Stage) -> None:
+    torch.set_num_threads(stage.threads)
+    inputs, source = stage.inputs, stage.model()
+    model, tokenizer = QuantizedModel(source, stage.root / "quantize"), load_tokenizer(source.side_files)
+    windows = cut_windows(stage.texts, tokenizer, inputs["text"]["windows"], inputs["text"]["length"])
+    tokens, scores = windows.tokens, Scores()
+    key = digest(
+        [source.hashes, asdict(source.spec), tokens.tolist(), inputs["code"], inputs["libraries"], inputs["cpu"]]
+    )
+    reference = source_reference(source, tokens, cache_folder() / "reference" / f"{key}.safetensors")
+    expected = dequantized_reference(model, tokens[:1], round_activations=False).logits(0)
+    emulated = dequantized_reference(model, tokens[:1], True).logits(0) if model.quantizes_activations else None
+
+    def score(window: int, logits: Array) -> None:
+        scores.add(tokens[window], reference.logits(window), logits)
+
+    build = stage.root / "export" / "model"
+    trial = Trial(build, model, tokenizer, inputs["device"], stage.threads, tokens, expected, emulated, score)
+    outcome = load_target(inputs["format"]).verify(trial)
+
+    faithful, good = all(check.passed for check in outcome.checks), scores.kl <= inputs["max_kl"]
+    worst = sorted(model.layers, key=lambda name: -model.layers[name]["error"])[:_WORST_LAYERS]
+    calibrated = stage.root / "calibrate" / TOKENS_FILE
+    overlap = shared_fraction(tokens, map_file(calibrated)["tokens"]) if calibrated.exists() else 0.0
+    notes = [f"scoring: {note}" for note in windows.facts.pop("notes")]
+    if overlap > _OVERLAP_LIMIT:
+        notes.append(f"{overlap:.0%} of the scoring text is also calibration text, so the scores flatter the build.")
+    verdict = {
+        "format_version": 1,
+        "passed": faithful and good,
+        "runtime": outcome.runtime,
+        **scores.summary(),
+        "fidelity": {"passed": faithful, "checks": [asdict(check) for check in outcome.checks]},
+        "quality": {"passed": good, "max_kl": inputs["max_kl"], "worst_layers": worst},
+        "text": {**windows.facts, "files": inputs["text"]["files"], "calibration_overlap": round(overlap, 4)},
+        **outcome.facts,
+        "notes": notes,
+    }
+    write_json(stage.out / "verify.json", verdict)

@@ -1,0 +1,39 @@
+"""The process environment: where the cache is, and what dependencies may not do."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "DVC_NO_ANALYTICS": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "NNCF_CI": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+}
+
+
+def turn_off_telemetry() -> None:
+    """Must run before the dependencies are imported: OpenVINO sends an event on import."""
+    os.environ.update(NO_TELEMETRY)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("QPIPE_CACHE"):
+        return Path(chosen).expanduser().resolve()
+    return (Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "qpipe").resolve()
+
+
+@contextmanager
+def temporary_variables(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,50 @@
+"""Content hashes. Those of large files are remembered, so an unchanged file is read once."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from qpipe.support.environment import cache_folder
+from qpipe.support.files import write_text
+
+REMEMBER_FROM_BYTES = 16 * 2**20
+
+
+def digest(value: Any) -> str:
+    """A name for any JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def stamp(path: Path, linked: bool = False) -> list[int]:
+    """What changes when a file does. A new hard link moves the change time, so `linked` files go without it."""
+    status = path.stat()
+    return [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, 0 if linked else status.st_ctime_ns]
+
+
+def _memo(path: Path, algorithm: str, linked: bool) -> Path | None:
+    if path.stat().st_size < REMEMBER_FROM_BYTES:
+        return None
+    return cache_folder() / "hashes" / digest([algorithm, stamp(path, linked)])
+
+
+def is_quick(path: Path, algorithm: str = "sha256") -> bool:
+    """Whether `file_hash` would answer without reading a large file."""
+    memo = _memo(path, algorithm, linked=False)
+    return memo is None or memo.exists()
+
+
+def remember(path: Path, value: str, algorithm: str, linked: bool = False) -> None:
+    if memo := _memo(path, algorithm, linked):
+        write_text(memo, value)
+
+
+def file_hash(path: Path, algorithm: str = "sha256", linked: bool = False) -> str:
+    memo = _memo(path, algorithm, linked)
+    if memo and memo.exists() and (known := memo.read_text("ascii", errors="ignore")):
+        return known
+    with path.open("rb", buffering=0) as file:
+        value = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
+    if memo and memo == _memo(path, algorithm, linked):  # not if it changed while it was read
+        write_text(memo, value)
+    return value

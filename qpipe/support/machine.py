@@ -1,0 +1,55 @@
+"""What this machine has: cores, memory, disk."""
+
+import os
+import platform
+import resource
+import shutil
+from pathlib import Path
+
+import psutil
+
+from qpipe.support.files import existing_parent
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def cores() -> int:
+    """Cores that this process may use, held to OMP_NUM_THREADS where that is set."""
+    available = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    return min(available, int(asked)) if asked.isdigit() and int(asked) else available
+
+
+def cpu_name() -> str:
+    try:
+        lines = Path("/proc/cpuinfo").read_text("utf-8").split("\n\n")[0].splitlines()
+    except OSError:
+        lines = []
+    info = {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+    if "model name" not in info:
+        return platform.processor() or platform.machine()
+    return f"{info['model name']} (family {info.get('cpu family')}, model {info.get('model')})"
+
+
+def free_memory() -> int:
+    """Available memory, held to the limits of this process's control groups (a container, a batch job)."""
+    limits = [_CGROUP / "memory.max", _CGROUP / "memory/memory.limit_in_bytes"]
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text("utf-8").splitlines() if membership.exists() else []:
+        if line.startswith("0::/"):
+            group = Path(line.removeprefix("0::/"))
+            limits += [_CGROUP / folder / "memory.max" for folder in (group, *group.parents)]
+    values = [path.read_text("ascii").strip() for path in limits if os.access(path, os.R_OK)]
+    return min([psutil.virtual_memory().available, *(int(value) for value in values if value.isdigit())])
+
+
+def free_disk(path: Path) -> int:
+    return shutil.disk_usage(existing_parent(path)).free
+
+
+def peak_memory() -> int:
+    """This process's highest resident memory, mapped files included."""
+    status = Path("/proc/self/status")
+    if status.exists():  # getrusage would count the parent's peak from before this program started
+        return next(int(line.split()[1]) * 1024 for line in status.read_text("utf-8").splitlines() if "VmHWM" in line)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,41 @@
+"""OpenVINO IR for OpenVINO GenAI."""
+
+from pathlib import Path
+
+from qpipe.config.schema import BenchmarkSettings
+from qpipe.quantization.store import QuantizedModel
+from qpipe.support.environment import turn_off_telemetry
+from qpipe.support.files import Json
+from qpipe.targets import Outcome, Trial
+from qpipe.targets.openvino.accepts import check, check_grids
+
+__all__ = ["LIBRARIES", "METHODS", "benchmark", "check", "check_grids", "export", "preflight", "verify"]
+
+turn_off_telemetry()
+
+LIBRARIES = ("openvino", "openvino-genai", "openvino-tokenizers")
+METHODS = {"nncf": f"{__name__}.nncf_method"}
+
+
+def preflight(side_files: Path) -> None:
+    from qpipe.targets.openvino.tokenizer import try_tokenizer
+
+    try_tokenizer(side_files)
+
+
+def export(model: QuantizedModel, folder: Path) -> None:
+    from qpipe.targets.openvino.writer import write_build
+
+    write_build(model, folder)
+
+
+def verify(trial: Trial) -> Outcome:
+    from qpipe.targets.openvino.verification import verify_build
+
+    return verify_build(trial)
+
+
+def benchmark(build: Path, settings: BenchmarkSettings, device: str, threads: int) -> Json:
+    from qpipe.targets.openvino.timing import time_build
+
+    return time_build(build, settings, device, threads)

@@ -1,0 +1,40 @@
+"""What OpenVINO can hold and run, by device."""
+
+from qpipe.arch.spec import ModelSpec
+from qpipe.config.schema import QuantSettings
+from qpipe.errors import Findings, nearest
+from qpipe.quantization.grid import PER_ROW, Grid
+
+DEVICES = ("cpu", "gpu", "npu")
+ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
+SMALLEST_GROUP = 4  # the CPU plugin widens smaller groups to floats when it loads the model
+_NPU_GROUPS = (128, PER_ROW)
+
+
+def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: Findings) -> None:
+    if device not in DEVICES:
+        cause = f"target.device={device} is not one of: {', '.join(DEVICES)}."
+        findings.refuse(cause, f"did you mean target.device={nearest(device, DEVICES)}?")
+    if spec and spec.activation not in ACTIVATIONS:
+        cause = f"the OpenVINO export has no activation {spec.activation!r} (it has {', '.join(ACTIVATIONS)})."
+        findings.refuse(cause, "check the activation in config.json.")
+    size = quant.group_size
+    if quant.bits == 4 and size and size > 0 and (size < SMALLEST_GROUP or size % 2):
+        cause = f"OpenVINO keeps 4-bit weights packed only in even groups of {SMALLEST_GROUP} or more, not {size}."
+        findings.refuse(cause, "set quant.group_size=32, or remove the setting.")
+    if device != "npu":
+        return
+    if quant.bits == 4 and not quant.symmetric:
+        findings.refuse("OpenVINO's NPU plugin takes only symmetric 4-bit weights.", "use quant=int4_sym.")
+    if quant.bits == 4 and quant.ratio != 1:
+        findings.refuse("OpenVINO's NPU plugin needs every block at 4 bits.", "set quant.ratio=1.")
+    if quant.activation_bits:
+        findings.refuse("OpenVINO GenAI documents no 8-bit activations on NPUs.", "use quant=int4_sym.")
+
+
+def check_grids(grids: dict[str, Grid], device: str, findings: Findings) -> None:
+    low = [grid for grid in grids.values() if grid.bits == 4]
+    if device == "npu" and not (low and all(grid.group_size in _NPU_GROUPS for grid in low)):
+        findings.note(
+            "OpenVINO documents NPUs only for int4_sym with quant.group_size=128 or -1; try this build there."
+        )

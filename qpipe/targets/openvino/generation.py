@@ -1,0 +1,74 @@
+"""Generation in GenAI, judged token by token against the graph's own logits for the finished sequences."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino_genai as genai
+
+from qpipe.arch.rope import frequencies
+from qpipe.arch.spec import ModelSpec
+from qpipe.checkpoint.tensors import Array
+from qpipe.runtime.scoring import log_probabilities
+from qpipe.targets import Check
+from qpipe.targets.openvino.pipelines import fixed_length
+from qpipe.targets.openvino.scorer import Scorer
+
+NEW_TOKENS, BEAMS = 8, 3
+_PROMPT_LENGTHS = (24, 17, 9)
+_LONGEST_REACH = 1024
+
+
+@dataclass(frozen=True)
+class Generated:
+    prompt: Array
+    tokens: list[int]
+    score: float | None = None  # of a beam: its mean log probability, as GenAI reports it
+
+
+def make_prompts(spec: ModelSpec, text: Array) -> list[Array]:
+    """Prompts of uneven length. They pass a sliding window or a switch of rope frequencies that is in easy reach."""
+    limits = [*filter(None, spec.windows), frequencies(spec.rope, spec.head_dim).switch_at]
+    reach = max((limit for limit in limits if limit <= _LONGEST_REACH), default=0)
+    flat = text.reshape(-1)
+    return [np.resize(np.roll(flat, -97 * row), reach + length) for row, length in enumerate(_PROMPT_LENGTHS)]
+
+
+def generate(pipeline: Any, prompts: list[Array]) -> dict[str, list[Generated]]:
+    def run(batch: list[Array], beams: int) -> list[Generated]:
+        ids = np.zeros((len(batch), max(map(len, batch))), np.int64)
+        mask = np.zeros_like(ids)
+        for row, prompt in enumerate(batch):
+            ids[row, -len(prompt) :], mask[row, -len(prompt) :] = prompt, 1
+        result = pipeline.generate(
+            genai.TokenizedInputs(ov.Tensor(ids), ov.Tensor(mask)), fixed_length(NEW_TOKENS, beams)
+        )
+        rows = zip(batch, result.tokens, result.scores, strict=True)
+        return [Generated(prompt, list(tokens), score if beams > 1 else None) for prompt, tokens, score in rows]
+
+    return {"greedy": run(prompts[:1], 1), "batched": run(prompts, 1), "beams": run(prompts[:2], BEAMS)}
+
+
+class Judge:
+    """Near ties may fall either way, so a token counts if its log probability is within `slack` of the best."""
+
+    def __init__(self, scorer: Scorer, slack: float) -> None:
+        self._scorer, self._slack = scorer, slack
+        self._known: dict[bytes, tuple[Array, Array]] = {}
+
+    def check(self, name: str, sequences: list[Generated]) -> Check:
+        if short := [len(item.tokens) for item in sequences if not item.tokens]:
+            return Check(name, False, f"{len(short)} of {len(sequences)} prompts gave no tokens.")
+        worst = float(np.max([self._miss(item) for item in sequences]))
+        count = sum(len(item.tokens) for item in sequences)
+        detail = f"{count} tokens, off the graph's own log probabilities by {worst:.2g} (limit {self._slack:.2g})"
+        return Check(name, worst <= self._slack, detail)
+
+    def _miss(self, item: Generated) -> float:
+        whole = np.concatenate([item.prompt, item.tokens])
+        if whole.tobytes() not in self._known:
+            steps = log_probabilities(self._scorer(whole[:-1])[len(item.prompt) - 1 :])
+            self._known[whole.tobytes()] = steps[np.arange(len(steps)), item.tokens], steps.max(-1)
+        chosen, best = self._known[whole.tobytes()]
+        return float((best - chosen).max() if item.score is None else abs(chosen.mean() - item.score))

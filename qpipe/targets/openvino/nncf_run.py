@@ -1,0 +1,124 @@
+"""Calls NNCF on the float graph, and stores what it decided like any other method's result."""
+
+from typing import Any
+
+import nncf
+import numpy as np
+from nncf.quantization.advanced_parameters import AdvancedSmoothQuantParameters, OverflowFix
+from threadpoolctl import threadpool_limits
+
+from qpipe.arch.model import FloatModel
+from qpipe.arch.spec import Module
+from qpipe.checkpoint.tensors import Array, map_file
+from qpipe.quantization.grid import Quantized
+from qpipe.quantization.methods import TOKENS_FILE, Task
+from qpipe.quantization.rounding import round_to_nearest
+from qpipe.quantization.store import Part
+from qpipe.support.progress import track
+from qpipe.targets.openvino.graph import Decoder
+from qpipe.targets.openvino.nncf_reader import GraphReader
+from qpipe.targets.openvino.scorer import feed
+
+
+class _Unquantized:
+    def __init__(self, model: FloatModel) -> None:
+        self.spec, self.tensor = model.spec, model.raw
+
+    def stored(self, name: str) -> Array | None:
+        return None
+
+
+def run_nncf(task: Task) -> None:
+    decoder = Decoder(_Unquantized(task.model))
+    tokens = task.calibration / TOKENS_FILE
+    windows = list(map_file(tokens)["tokens"]) if tokens.exists() else []
+    solve = _quantize if task.options["activations"] else _compress
+    graph = decoder.model
+    with threadpool_limits(1):  # BLAS sums in an order that depends on its threads
+        for _ in track(range(1 if task.grids else 0), "quantize: NNCF"):
+            graph = solve(graph, task, windows)
+    reader = GraphReader(graph)
+    for name, modules in task.model.spec.parts().items():
+        part = Part()
+        for module in modules:
+            _store(part, module, reader, task)
+        task.parts.save(name, part)
+
+
+def _nodes(task: Task, modules: list[Module]) -> list[str]:
+    """The graph nodes that read these modules' weights. A tied embedding has two."""
+    spec = task.model.spec
+    return [module.name for module in modules] + ([spec.names.head] if spec.tied and spec.embedding in modules else [])
+
+
+def _compress(graph: Any, task: Task, windows: list[Array]) -> Any:
+    spec, options = task.model.spec, task.options
+    grid = min(task.grids.values(), key=lambda grid: grid.bits)
+    floats = [module for module in spec.matrices() if module.name not in task.grids]
+    arguments: dict[str, Any] = {
+        "mode": nncf.CompressWeightsMode(f"int{grid.bits}_{'sym' if grid.symmetric else 'asym'}"),
+        "ignored_scope": nncf.IgnoredScope(names=_nodes(task, floats)),
+    }
+    if grid.bits == 4:
+        ends = [task.grids.get(module.name) for module in (spec.embedding, spec.head)]
+        arguments |= {"group_size": grid.group_size, "ratio": options["ratio"], "all_layers": grid in ends}
+        arguments |= {name: options[name] for name in ("awq", "scale_estimation", "gptq")}
+    if windows:
+        arguments |= {"dataset": nncf.Dataset(windows, feed), "subset_size": len(windows)}
+    return nncf.compress_weights(graph, **arguments)
+
+
+def _quantize(graph: Any, task: Task, windows: list[Array]) -> Any:
+    """Only the blocks' linear layers: a FakeQuantize after the KV cache can break GenAI's paged mode."""
+    spec = task.model.spec
+    kept = {module.name for module in spec.matrices() if module.name in task.grids} - {
+        spec.names.embedding,
+        spec.names.head,
+    }
+    others = [
+        node.get_friendly_name()
+        for node in graph.get_ops()
+        if node.get_type_name()
+        in ("MatMul", "Gather", "ScaledDotProductAttention", "Multiply", "Add", "Power", "ReduceMean", "Divide")
+        and node.get_friendly_name() not in kept
+    ]
+    alphas = AdvancedSmoothQuantParameters(matmul=task.options["alpha"])
+    return nncf.quantize(
+        graph,
+        nncf.Dataset(windows, feed),
+        subset_size=len(windows),
+        model_type=nncf.ModelType.TRANSFORMER,
+        ignored_scope=nncf.IgnoredScope(names=others, validate=False),
+        advanced_parameters=nncf.AdvancedQuantizationParameters(
+            smooth_quant_alphas=alphas, overflow_fix=OverflowFix.DISABLE, disable_bias_correction=True
+        ),
+    )
+
+
+def _store(part: Part, module: Module, reader: GraphReader, task: Task) -> None:
+    model = task.model
+    if module.has_bias and not np.array_equal(bias := reader.bias(module), model.floats(module.bias)):
+        part.tensors[module.bias] = bias
+    if not module.is_matrix:
+        if not np.array_equal(gain := reader.vector(module.weight), model.floats(module.weight)):
+            part.tensors[module.weight] = gain
+        return
+    weight = reader.weight(module)
+    part.tensors |= {f"{module.name}.{kind}": values for kind, values in reader.input_transforms(module).items()}
+    if isinstance(weight, Quantized):
+        part.add(module, weight, _error(weight, model, module))
+    elif module.name in task.grids:  # the embedding and the head of W8A8, whose inputs stay float
+        rounded = round_to_nearest(weight, task.grids[module.name], task.threads)
+        part.add(module, rounded.weight, rounded.error)
+    elif not np.array_equal(weight, model.floats(module.weight)):
+        part.tensors[module.weight] = weight
+
+
+def _error(weight: Quantized, model: FloatModel, module: Module) -> float:
+    """Relative error on a sample of rows, after undoing any scaling of rows and columns that NNCF folded in."""
+    rows = slice(None, None, max(1, module.shape[0] // 512))
+    source, result = model.floats(module.weight, rows), weight.floats(rows)
+    for axis in (0, 1, 0):
+        energy = np.square(result).sum(axis, keepdims=True)
+        result *= (result * source).sum(axis, keepdims=True) / np.where(energy > 0, energy, 1)
+    return float(np.sqrt(np.square(result - source).sum() / (np.square(source).sum() or 1)))

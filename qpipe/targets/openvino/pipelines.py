@@ -1,0 +1,46 @@
+"""Opening a build in GenAI's two attention modes."""
+
+from pathlib import Path
+from typing import Any
+
+import openvino as ov
+import openvino_genai as genai
+
+from qpipe.support.files import Json
+
+MODES = ("sdpa", "paged")
+# By default the CPU plugin computes in BF16 where it can, and rounds activations and the KV cache to 8 bits.
+EXACT = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0"}
+
+
+def present_device(device: str) -> str:
+    """The device's name in OpenVINO if this machine has one, else the CPU."""
+    name = device.upper()
+    return name if name == "CPU" or name in {item.split(".")[0] for item in ov.Core().available_devices} else "CPU"
+
+
+def modes_of(device: str) -> tuple[str, ...]:
+    return MODES[:1] if device == "NPU" else MODES
+
+
+def open_pipeline(build: Path, mode: str, device: str, threads: int, properties: Json | None = None) -> Any:
+    """A plain LLMPipeline falls back from the paged mode with a warning. These settings make a failure an error."""
+    options: Json = dict(properties or {})
+    if device == "CPU":
+        options["INFERENCE_NUM_THREADS"] = threads
+    if mode == "paged":
+        scheduler = genai.SchedulerConfig()
+        scheduler.max_num_batched_tokens = 4096
+        scheduler.enable_prefix_caching = False
+        options["scheduler_config"] = scheduler
+    elif device != "NPU":
+        options["ATTENTION_BACKEND"] = "SDPA"
+    return genai.LLMPipeline(build, device, **options)
+
+
+def fixed_length(new_tokens: int, beams: int = 1) -> Any:
+    """Greedy or beam search for exactly this many tokens, whatever the model's own settings are."""
+    config = genai.GenerationConfig()
+    config.max_new_tokens, config.num_beams = new_tokens, beams
+    config.ignore_eos, config.apply_chat_template = True, False
+    return config

@@ -1,0 +1,34 @@
+"""Logits from the exported graph on the CPU. GenAI returns tokens only, so this calls the runtime beneath it."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from qpipe.checkpoint.tensors import Array
+from qpipe.support.files import Json
+from qpipe.targets.openvino.writer import MODEL_FILE
+
+
+def read_graph(build: Path) -> Any:
+    return ov.Core().read_model(build / MODEL_FILE)
+
+
+def feed(tokens: Array) -> dict[str, Array]:
+    """The graph's inputs for one fresh sequence."""
+    ids = np.array(tokens, np.int64)[None]
+    positions = np.arange(ids.shape[1], dtype=np.int64)[None]
+    beams = np.zeros(1, np.int32)
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": positions, "beam_idx": beams}
+
+
+class Scorer:
+    def __init__(self, graph: Any, threads: int, properties: Json) -> None:
+        compiled = ov.Core().compile_model(graph, "CPU", {**properties, "INFERENCE_NUM_THREADS": threads})
+        self._request = compiled.create_infer_request()
+
+    def __call__(self, tokens: Array) -> Array:
+        """[length] -> [length, vocab]"""
+        self._request.reset_state()
+        return self._request.infer(feed(tokens))[0][0]

@@ -1,0 +1,47 @@
+"""Speed and memory in GenAI with its default settings. Each mode is timed in a fresh process."""
+
+import multiprocessing
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+
+from qpipe.config.schema import BenchmarkSettings
+from qpipe.support import machine
+from qpipe.support.files import Json
+from qpipe.support.processes import exit_with_parent
+from qpipe.support.progress import track
+from qpipe.targets.openvino.pipelines import fixed_length, modes_of, open_pipeline, present_device
+
+
+def time_build(build: Path, settings: BenchmarkSettings, device: str, threads: int) -> Json:
+    device, modes = present_device(device), {}
+    for mode in track(modes_of(device), "benchmark"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exit_with_parent) as pool:
+            modes[mode] = pool.submit(_time_mode, build, mode, settings, device, threads).result()
+    return {"device": device.lower(), "cpu": machine.cpu_name(), "threads": threads, **asdict(settings), "modes": modes}
+
+
+def _time_mode(build: Path, mode: str, settings: BenchmarkSettings, device: str, threads: int) -> Json:
+    start = time.perf_counter()
+    pipeline = open_pipeline(build, mode, device, threads)
+    load_seconds = time.perf_counter() - start
+    words = pipeline.get_tokenizer().encode("A river runs past the old mill and on to the sea.").input_ids.data[0]
+
+    def run(number: int, new_tokens: int) -> tuple[float, float]:
+        prompt = np.resize(np.roll(words, number), (1, settings.prompt_tokens))  # new each time: no cache can help
+        metrics = pipeline.generate(ov.Tensor(prompt), fixed_length(new_tokens)).perf_metrics
+        return metrics.get_ttft().mean / 1000, 1000 / metrics.get_tpot().mean
+
+    run(0, 2)  # the first call compiles kernels and repacks weights
+    first_token, speed = zip(*(run(number + 1, settings.new_tokens) for number in range(settings.runs)), strict=True)
+    return {
+        "load_seconds": round(load_seconds, 3),
+        "first_token_seconds": round(statistics.median(first_token), 4),
+        "tokens_per_second": round(statistics.median(speed), 2),
+        "peak_memory_bytes": machine.peak_memory(),
+    }

@@ -1,0 +1,127 @@
+"""The tokenizer, detokenizer and generation settings for GenAI, and their comparison with the source's."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino_genai as genai
+from openvino_tokenizers import convert_tokenizer
+
+from qpipe.checkpoint.source import SIDE_FILES
+from qpipe.checkpoint.tokenizer import end_token_ids, load_tokenizer
+from qpipe.errors import Findings, one_line, refusal
+from qpipe.support.files import read_json, write_json
+from qpipe.targets import Check
+from qpipe.targets.openvino.graph import name_nodes
+
+PROBES = (
+    "The capital of France is",
+    "Hello, world! It's 3.14159, isn't it? I'LL pay $1,234,567.89.",
+    " one leading space,  two spaces,\ttab and a trailing space ",
+    "def f(x):\n    return x ** 2  # square\n\n\nprint(f(12345))\n",
+    "naïve café Straße Ελληνικά Привет 日本語のテキスト 한국어 مرحبا 🙂",
+)
+CONVERSATION = (
+    {"role": "user", "content": "Name a café drink."},
+    {"role": "assistant", "content": "Espresso."},
+    {"role": "user", "content": "And another?"},
+)
+
+
+def write_tokenizer(tokenizer: Any, folder: Path) -> None:
+    tokenizer.padding_side = tokenizer.truncation_side = "left"  # batches must end where generation starts
+    try:
+        graphs = convert_tokenizer(tokenizer, with_detokenizer=True)
+    except OSError:
+        raise
+    except Exception as error:
+        cause = f"OpenVINO cannot convert the model's tokenizer: {one_line(error)}"
+        raise refusal(cause, "upgrade openvino-tokenizers, or give the model a standard tokenizer.json.") from None
+    for graph, name in zip(graphs, ("openvino_tokenizer.xml", "openvino_detokenizer.xml"), strict=True):
+        name_nodes(graph)
+        ov.save_model(graph, folder / name, compress_to_fp16=False)
+
+
+def write_generation_config(side_files: Path, tokenizer: Any, folder: Path) -> None:
+    """The source's settings, with every end token in the one place that GenAI looks."""
+    stored = side_files / "generation_config.json"
+    settings = {
+        key: value for key, value in (read_json(stored) if stored.exists() else {}).items() if value is not None
+    }
+    if ends := end_token_ids(side_files, tokenizer):
+        settings["eos_token_id"] = ends if len(ends) > 1 else ends[0]
+    write_json(folder / stored.name, settings)
+
+
+def try_tokenizer(side_files: Path) -> None:
+    """Refuse, before any weight is read, a tokenizer or a template that would fail verification."""
+    tokenizer, findings = load_tokenizer(side_files), Findings()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for name in SIDE_FILES:
+            if (side_files / name).exists():
+                shutil.copyfile(side_files / name, folder / name)
+        write_tokenizer(tokenizer, folder)
+        write_generation_config(side_files, tokenizer, folder)
+        for check in compare_tokenizers(tokenizer, side_files, folder):
+            if not check.passed:
+                fix = f"correct the {check.name} in a local copy of the model, or upgrade openvino-genai."
+                findings.refuse(f"the model's {check.name} does not work in OpenVINO GenAI: {check.detail}", fix)
+    findings.raise_problems()
+
+
+def compare_tokenizers(source: Any, side_files: Path, build: Path) -> list[Check]:
+    try:
+        converted = genai.Tokenizer(build)
+    except RuntimeError as error:
+        return [Check("tokenizer", False, f"it does not load: {one_line(error)}")]
+    checks = [_token_ids(source, converted), _end_tokens(end_token_ids(side_files, source), build)]
+    return checks + ([_chat_template(source, converted)] if source.chat_template else [])
+
+
+def _token_ids(source: Any, converted: Any) -> Check:
+    markers = [token.content for _, token in sorted(source.added_tokens_decoder.items())]
+    probes = [
+        *PROBES,
+        *(f"{marker}user\nHi {marker} there{marker}" for marker in dict.fromkeys(markers[:6] + markers[-4:])),
+    ]
+    try:
+        for probe in probes:
+            for special in (True, False):
+                expected = source(probe, add_special_tokens=special).input_ids
+                actual = converted.encode(probe, add_special_tokens=special).input_ids.data[0].tolist()
+                if actual != expected:
+                    return Check("tokenizer", False, f"{probe!r} gives {actual}, not {expected}.")
+        for probe in PROBES:
+            ids = source(probe, add_special_tokens=False).input_ids
+            expected, actual = source.decode(ids, skip_special_tokens=True), converted.decode(np.array(ids).tolist())
+            if actual.strip() != expected.strip():
+                return Check("tokenizer", False, f"{ids} decodes to {actual!r}, not {expected!r}.")
+    except RuntimeError as error:
+        return Check("tokenizer", False, one_line(error))
+    return Check("tokenizer", True, f"the same ids on {len(probes)} probes, and the same text back")
+
+
+def _end_tokens(expected: list[int], build: Path) -> Check:
+    try:
+        config = genai.GenerationConfig(build / "generation_config.json")
+    except RuntimeError as error:
+        return Check("generation_config.json", False, one_line(error))
+    stops = sorted({*config.stop_token_ids, config.eos_token_id} - {-1})
+    passed = set(expected) <= set(stops)
+    return Check("generation_config.json", passed, f"stops on {stops}" + ("" if passed else f", not on {expected}."))
+
+
+def _chat_template(source: Any, converted: Any) -> Check:
+    messages = list(CONVERSATION)
+    try:
+        expected = source.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        actual = converted.apply_chat_template(messages, add_generation_prompt=True)
+    except Exception as error:  # Jinja's errors and the runtime's
+        return Check("chat template", False, f"it does not render: {one_line(error)}")
+    if actual != expected:
+        return Check("chat template", False, f"it renders {actual!r}, not {expected!r}.")
+    return Check("chat template", True, "renders as in transformers")

@@ -1,0 +1,116 @@
+"""The fidelity gate in OpenVINO. One compiled copy of the model is in memory at a time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+
+import numpy as np
+
+from qpipe.checkpoint.tensors import Array
+from qpipe.errors import one_line
+from qpipe.runtime.scoring import Scores, deviation, log_probabilities
+from qpipe.support.files import Json
+from qpipe.support.progress import track
+from qpipe.targets import Check, Outcome, Trial
+from qpipe.targets.openvino import structure
+from qpipe.targets.openvino.generation import Generated, Judge, generate, make_prompts
+from qpipe.targets.openvino.pipelines import EXACT, MODES, fixed_length, open_pipeline, present_device
+from qpipe.targets.openvino.scorer import Scorer, read_graph
+from qpipe.targets.openvino.tokenizer import compare_tokenizers
+
+MAX_DEVIATION = 0.01
+TIE_SLACK = 0.02  # nats
+SAMPLE_PROMPT = "The capital of France is"
+
+
+@contextmanager
+def _failing_as(name: str, checks: list[Check]) -> Iterator[None]:
+    """An error of the runtime is a verdict on the build, not a crash."""
+    try:
+        yield
+    except RuntimeError as error:
+        checks.append(Check(name, False, f"the runtime failed: {one_line(error)}"))
+
+
+def verify_build(trial: Trial) -> Outcome:
+    model, device = trial.model, present_device(trial.device)
+    checks = compare_tokenizers(trial.tokenizer, model.source.side_files, trial.build)
+    prompts = make_prompts(model.spec, trial.tokens)
+    generated: dict[str, list[Generated]] = {}
+    for mode in track(MODES, "verify: generation"):
+        with _failing_as(f"{mode} mode", checks):
+            runs = generate(open_pipeline(trial.build, mode, "CPU", trial.threads, EXACT), prompts)
+            generated |= {f"{mode} mode, {kind}": sequences for kind, sequences in runs.items()}
+    if any(model.spec.windows):
+        with _failing_as("paged windows", checks):
+            checks.append(structure.paged_windows(read_graph(trial.build), model.spec))
+    with _failing_as("logits", checks):
+        checks += _logit_checks(trial, generated)
+    facts: Json = {"device": device.lower(), "ran_on_target_device": device == trial.device.upper()}
+    with _failing_as("default settings", checks):
+        facts["default_settings_kl"], check = _default_settings(trial)
+        checks.append(check)
+    with _failing_as("text generation", checks):
+        pipeline = open_pipeline(trial.build, "sdpa", device, trial.threads)
+        reply = pipeline.generate([SAMPLE_PROMPT], fixed_length(12))
+        count = reply.perf_metrics.get_num_generated_tokens()
+        checks.append(Check("text generation", count == 12, f"{count} of 12 tokens from a text prompt on {device}"))
+        facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": reply.texts[0]}
+    return Outcome(
+        f"OpenVINO GenAI {version('openvino-genai')} on {' and '.join(sorted({'CPU', device}))}", checks, facts
+    )
+
+
+def _logit_checks(trial: Trial, generated: dict[str, list[Generated]]) -> list[Check]:
+    """Also scores every window, for the quality gate."""
+    checks, slack, window = [], TIE_SLACK, trial.tokens[0]
+    if trial.emulated is not None:
+        # A last-digit difference flips a rounding, and flips snowball: two right runs differ by as much as the
+        # rounding itself. So the weights are compared with it off, the ranges exactly, and the whole within its noise.
+        checks.append(structure.activation_ranges(read_graph(trial.build), trial.model))
+        plain = Scorer(structure.without_activation_rounding(read_graph(trial.build)), trial.threads, EXACT)(window)
+        checks.append(_agreement(trial.expected, plain))
+        slack += 2 * _largest_upset(trial.expected, trial.emulated)
+    scorer = Scorer(read_graph(trial.build), trial.threads, EXACT)
+    for index in track(range(len(trial.tokens)), "verify: runtime"):
+        logits = scorer(trial.tokens[index])
+        trial.score(index, logits)
+        if index == 0 and trial.emulated is None:
+            checks.append(_agreement(trial.expected, logits))
+        elif index == 0 and trial.emulated is not None:
+            actual, limit = _kl(window, trial.expected, logits), 2 * _kl(window, trial.expected, trial.emulated) + 1e-4
+            checks.append(
+                Check("integer products", actual <= limit, f"rounding adds KL {actual:.2g} (limit {limit:.2g})")
+            )
+    judge = Judge(scorer, slack)
+    return checks + [judge.check(name, sequences) for name, sequences in generated.items()]
+
+
+def _agreement(expected: Array, actual: Array) -> Check:
+    if actual.shape != expected.shape:
+        raise RuntimeError(f"the logits have shape {list(actual.shape)}, not {list(expected.shape)}")
+    worst = deviation(expected, actual)
+    detail = f"off the dequantized model's by {worst:.2g} of their spread (limit {MAX_DEVIATION})"
+    return Check("logits", worst <= MAX_DEVIATION, detail)
+
+
+def _kl(window: Array, expected: Array, actual: Array) -> float:
+    scores = Scores()
+    scores.add(window, expected, actual)
+    return scores.kl
+
+
+def _largest_upset(expected: Array, noisy: Array) -> float:
+    """How far the noise moves the log probability of any position's favourite token, on either side."""
+    moved = np.abs(log_probabilities(expected) - log_probabilities(noisy))
+    return float(max(moved[np.arange(len(moved)), side.argmax(-1)].max() for side in (expected, noisy)))
+
+
+def _default_settings(trial: Trial) -> tuple[float | None, Check]:
+    """Users run with the plugin's own precision choices, which the exact comparison turns off."""
+    added = _kl(trial.tokens[0], trial.expected, Scorer(read_graph(trial.build), trial.threads, {})(trial.tokens[0]))
+    if not np.isfinite(added):
+        return None, Check("default settings", False, "the logits are not finite.")
+    return float(f"{added:.4g}"), Check(
+        "default settings", True, f"finite logits, KL {added:.2g} to the dequantized model"
+    )
