@@ -1,4 +1,4 @@
-"""Size, time and memory from the model's shapes. The rates were measured on two AVX-512 cores; see docs/benchmarks.md."""
+"""Size, time and memory from the shapes. The rates were measured on two AVX-512 cores."""
 
 from qpipe.plan.types import Plan
 from qpipe.quantization.grid import BACKUP

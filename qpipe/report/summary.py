@@ -26,7 +26,8 @@ def summary_rows(report: Json) -> list[tuple[str, str, str]]:
         ]
     if report["benchmark"]:
         results["benchmark"] = [
-            f"{mode}: {timed['tokens_per_second']:.1f} tokens/s, first token {timed['first_token_seconds'] * 1000:.0f} ms, "
+            f"{mode}: {timed['tokens_per_second']:.1f} tokens/s, "
+            f"first token {timed['first_token_seconds'] * 1000:.0f} ms, "
             f"load {timed['load_seconds']:.1f} s, {units.size(timed['peak_memory_bytes'])}"
             for mode, timed in report["benchmark"]["modes"].items()
         ]

@@ -10,12 +10,14 @@ def run(stage: Stage) -> None:
 
 
 def _calibrate(stage: Stage) -> Json:
+    from qpipe.arch.finite import require_finite
     from qpipe.calibration.windows import cut_windows
     from qpipe.checkpoint.saving import save_tensors
     from qpipe.checkpoint.tokenizer import load_tokenizer
     from qpipe.quantization.methods import TOKENS_FILE
 
     model, text = stage.model(), stage.inputs["text"]
+    require_finite(model, stage.threads)
     windows = cut_windows(stage.texts, load_tokenizer(model.side_files), text["windows"], text["length"])
     save_tensors(stage.out / TOKENS_FILE, {"tokens": windows.tokens})
     if stage.inputs["needs"] == "statistics":

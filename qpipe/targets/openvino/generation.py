@@ -16,6 +16,7 @@ from qpipe.targets.openvino.pipelines import fixed_length
 from qpipe.targets.openvino.scorer import Scorer
 
 NEW_TOKENS, BEAMS = 8, 3
+TIE_SLACK = 0.02
 _PROMPT_LENGTHS = (24, 17, 9)
 _LONGEST_REACH = 1024
 
@@ -51,24 +52,29 @@ def generate(pipeline: Any, prompts: list[Array]) -> dict[str, list[Generated]]:
 
 
 class Judge:
-    """Near ties may fall either way, so a token counts if its log probability is within `slack` of the best."""
+    """Measures how far each generated token is from the graph's own choice, in nats.
 
-    def __init__(self, scorer: Scorer, slack: float) -> None:
-        self._scorer, self._slack = scorer, slack
+    Near ties may fall either way, hence a small slack. Rounded activations add `noise`, the usual change that
+    they make to a token's log probability; single tokens can move much further, so then the mean is judged.
+    """
+
+    def __init__(self, scorer: Scorer, noise: float = 0.0) -> None:
+        self._scorer, self._noise = scorer, noise
         self._known: dict[bytes, tuple[Array, Array]] = {}
 
     def check(self, name: str, sequences: list[Generated]) -> Check:
-        if short := [len(item.tokens) for item in sequences if not item.tokens]:
+        if short := [item for item in sequences if not item.tokens]:
             return Check(name, False, f"{len(short)} of {len(sequences)} prompts gave no tokens.")
-        worst = float(np.max([self._miss(item) for item in sequences]))
+        misses = np.concatenate([self._misses(item) for item in sequences])
+        miss, limit = misses.mean() if self._noise else misses.max(), TIE_SLACK + 2 * self._noise
         count = sum(len(item.tokens) for item in sequences)
-        detail = f"{count} tokens, off the graph's own log probabilities by {worst:.2g} (limit {self._slack:.2g})"
-        return Check(name, worst <= self._slack, detail)
+        detail = f"{count} tokens, off the graph's own log probabilities by {miss:.2g} (limit {limit:.2g})"
+        return Check(name, bool(miss <= limit), detail)
 
-    def _miss(self, item: Generated) -> float:
+    def _misses(self, item: Generated) -> Array:
         whole = np.concatenate([item.prompt, item.tokens])
         if whole.tobytes() not in self._known:
             steps = log_probabilities(self._scorer(whole[:-1])[len(item.prompt) - 1 :])
             self._known[whole.tobytes()] = steps[np.arange(len(steps)), item.tokens], steps.max(-1)
         chosen, best = self._known[whole.tobytes()]
-        return float((best - chosen).max() if item.score is None else abs(chosen.mean() - item.score))
+        return best - chosen if item.score is None else np.abs([chosen.mean() - item.score])

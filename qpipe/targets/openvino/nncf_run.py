@@ -7,6 +7,7 @@ import numpy as np
 from nncf.quantization.advanced_parameters import AdvancedSmoothQuantParameters, OverflowFix
 from threadpoolctl import threadpool_limits
 
+from qpipe.arch.finite import require_finite
 from qpipe.arch.model import FloatModel
 from qpipe.arch.spec import Module
 from qpipe.checkpoint.tensors import Array, map_file
@@ -29,6 +30,7 @@ class _Unquantized:
 
 
 def run_nncf(task: Task) -> None:
+    require_finite(task.model, task.threads)
     decoder = Decoder(_Unquantized(task.model))
     tokens = task.calibration / TOKENS_FILE
     windows = list(map_file(tokens)["tokens"]) if tokens.exists() else []

@@ -18,8 +18,8 @@ from qpipe.targets.openvino.pipelines import EXACT, MODES, fixed_length, open_pi
 from qpipe.targets.openvino.scorer import Scorer, read_graph
 from qpipe.targets.openvino.tokenizer import compare_tokenizers
 
-MAX_DEVIATION = 0.01
-TIE_SLACK = 0.02  # nats
+MAX_DEVIATION = 0.001
+MAX_DEFAULT_KL = 0.25  # healthy builds show under 0.02; a faulty kernel shows several nats
 SAMPLE_PROMPT = "The capital of France is"
 
 
@@ -48,8 +48,7 @@ def verify_build(trial: Trial) -> Outcome:
         checks += _logit_checks(trial, generated)
     facts: Json = {"device": device.lower(), "ran_on_target_device": device == trial.device.upper()}
     with _failing_as("default settings", checks):
-        facts["default_settings_kl"], check = _default_settings(trial)
-        checks.append(check)
+        checks.append(_default_settings(trial))
     with _failing_as("text generation", checks):
         pipeline = open_pipeline(trial.build, "sdpa", device, trial.threads)
         reply = pipeline.generate([SAMPLE_PROMPT], fixed_length(12))
@@ -63,14 +62,14 @@ def verify_build(trial: Trial) -> Outcome:
 
 def _logit_checks(trial: Trial, generated: dict[str, list[Generated]]) -> list[Check]:
     """Also scores every window, for the quality gate."""
-    checks, slack, window = [], TIE_SLACK, trial.tokens[0]
+    checks, noise, window = [], 0.0, trial.tokens[0]
     if trial.emulated is not None:
         # A last-digit difference flips a rounding, and flips snowball: two right runs differ by as much as the
         # rounding itself. So the weights are compared with it off, the ranges exactly, and the whole within its noise.
         checks.append(structure.activation_ranges(read_graph(trial.build), trial.model))
         plain = Scorer(structure.without_activation_rounding(read_graph(trial.build)), trial.threads, EXACT)(window)
         checks.append(_agreement(trial.expected, plain))
-        slack += 2 * _largest_upset(trial.expected, trial.emulated)
+        noise = _usual_upset(trial.expected, trial.emulated)
     scorer = Scorer(read_graph(trial.build), trial.threads, EXACT)
     for index in track(range(len(trial.tokens)), "verify: runtime"):
         logits = scorer(trial.tokens[index])
@@ -82,7 +81,7 @@ def _logit_checks(trial: Trial, generated: dict[str, list[Generated]]) -> list[C
             checks.append(
                 Check("integer products", actual <= limit, f"rounding adds KL {actual:.2g} (limit {limit:.2g})")
             )
-    judge = Judge(scorer, slack)
+    judge = Judge(scorer, noise)
     return checks + [judge.check(name, sequences) for name, sequences in generated.items()]
 
 
@@ -100,17 +99,15 @@ def _kl(window: Array, expected: Array, actual: Array) -> float:
     return scores.kl
 
 
-def _largest_upset(expected: Array, noisy: Array) -> float:
-    """How far the noise moves the log probability of any position's favourite token, on either side."""
+def _usual_upset(expected: Array, noisy: Array) -> float:
+    """How far the noise moves the log probability of a position's likeliest token, on average."""
     moved = np.abs(log_probabilities(expected) - log_probabilities(noisy))
-    return float(max(moved[np.arange(len(moved)), side.argmax(-1)].max() for side in (expected, noisy)))
+    return float(moved[np.arange(len(moved)), expected.argmax(-1)].mean())
 
 
-def _default_settings(trial: Trial) -> tuple[float | None, Check]:
+def _default_settings(trial: Trial) -> Check:
     """Users run with the plugin's own precision choices, which the exact comparison turns off."""
-    added = _kl(trial.tokens[0], trial.expected, Scorer(read_graph(trial.build), trial.threads, {})(trial.tokens[0]))
-    if not np.isfinite(added):
-        return None, Check("default settings", False, "the logits are not finite.")
-    return float(f"{added:.4g}"), Check(
-        "default settings", True, f"finite logits, KL {added:.2g} to the dequantized model"
-    )
+    window = trial.tokens[0]
+    added = _kl(window, trial.expected, Scorer(read_graph(trial.build), trial.threads, {})(window))
+    limit = MAX_DEFAULT_KL + (0 if trial.emulated is None else 2 * _kl(window, trial.expected, trial.emulated))
+    return Check("default settings", added <= limit, f"KL {added:.2g} to the dequantized model (limit {limit:.2g})")

@@ -1,0 +1,19 @@
+"""Refuses a source with a NaN or an infinity, by tensor name. Rounding would turn it into an ordinary code."""
+
+import math
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from qpipe.arch.model import FloatModel
+from qpipe.checkpoint.scan import largest_magnitude
+from qpipe.errors import refusal, some_of
+
+
+def require_finite(model: FloatModel, threads: int, names: Iterable[str] | None = None) -> None:
+    """Check some tensors, or the whole model: a pass at the disk's speed, before work that is much slower."""
+    listed = list(model.tensor_map.used if names is None else names)
+    with ThreadPoolExecutor(threads) as pool:
+        peaks = pool.map(lambda name: largest_magnitude(model.raw(name)), listed)
+        broken = [name for name, peak in zip(listed, peaks, strict=True) if not math.isfinite(peak)]
+    if broken:
+        raise refusal(f"the source has NaN or infinite values in {some_of(broken)}.", "use an undamaged checkpoint.")

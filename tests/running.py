@@ -1,0 +1,105 @@
+"""Three ways to run qpipe: plan only, the stages in this process, and the real command."""
+
+import hashlib
+import importlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from qpipe.config import overrides
+from qpipe.config.catalog import Catalog
+from qpipe.config.compose import compose
+from qpipe.errors import Refusal
+from qpipe.plan.keys import stage_inputs
+from qpipe.plan.planner import make_plan
+from qpipe.quantization.store import QuantizedModel
+from qpipe.stages import Stage
+from qpipe.support.files import files_in
+
+ROOT = Path(__file__).parent.parent
+SMALL = ("verify.samples=2", "verify.seq_len=64", "benchmark.runs=1", "benchmark.new_tokens=4")
+CALIBRATED = ("calib.samples=8", "calib.seq_len=64")
+W8A8 = ("quant=w8a8_smoothquant", *CALIBRATED)
+COMMAND = (sys.executable, "-m", "qpipe")
+
+
+def settings_of(*words, folders=()):
+    (values,) = overrides.combinations(overrides.parse(words, sweep=False))
+    return compose(values, Catalog(folders))
+
+
+def plan_of(model, *words, folders=()):
+    return make_plan(settings_of(f"model={model}", *words, folders=folders), Catalog(folders).mappings())[0]
+
+
+def refused(model, *words, folders=()):
+    """The message with which planning refuses."""
+    with pytest.raises(Refusal) as caught:
+        plan_of(model, *words, folders=folders)
+    assert all(problem.cause and problem.fix for problem in caught.value.problems)
+    return str(caught.value)
+
+
+class Build:
+    """The stages' own code, run in this process with no DVC."""
+
+    def __init__(self, model, *words, until="export", folders=(), parent="."):
+        self.plan = plan_of(model, *SMALL, *words, f"until={until}", folders=folders)
+        self.root = Path(tempfile.mkdtemp(dir=parent)).resolve()
+        self.folder = self.root / "export" / "model"
+        for name in self.plan.settings.stages:
+            self.run(name)
+
+    def stage(self, name):
+        text = {"calibrate": self.plan.calibration, "verify": self.plan.scoring}.get(name)
+        out, work = self.root / name, self.root / f"{name}.work"
+        for folder in (out, work):
+            folder.mkdir(exist_ok=True)
+        inputs = json.loads(json.dumps(stage_inputs(self.plan, (name,))[name]))
+        texts = text.source.fetch() if text else []
+        return Stage(inputs, self.plan.source.folder, texts, self.root, out, work, self.plan.threads, lambda _: None)
+
+    def run(self, name):
+        importlib.import_module(f"qpipe.stages.{name}").run(self.stage(name))
+
+    def verify(self):
+        self.run("verify")
+        return json.loads((self.root / "verify" / "verify.json").read_text("utf-8"))
+
+    @property
+    def model(self):
+        return QuantizedModel(self.stage("load").model(), self.root / "quantize")
+
+    @property
+    def weights(self):
+        return (self.folder / "openvino_model.bin").read_bytes()
+
+
+def failed_checks(verdict):
+    return {check["name"]: check["detail"] for check in verdict["fidelity"]["checks"] if not check["passed"]}
+
+
+def qpipe(*words, status=0, env=None, **options):
+    done = subprocess.run(
+        [*COMMAND, *words], capture_output=True, encoding="utf-8", env=os.environ | (env or {}), timeout=900, **options
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stdout + done.stderr
+    return done
+
+
+def report_of(output):
+    return json.loads((Path(output) / "report.json").read_text("utf-8"))
+
+
+def computed(output):
+    return [name for name, stage in report_of(output)["stages"].items() if not stage["cached"]]
+
+
+def hashes(folder):
+    return {name: hashlib.sha256((Path(folder) / name).read_bytes()).hexdigest() for name in files_in(Path(folder))}
