@@ -91,7 +91,7 @@ def test_a_block_keeps_no_cache_and_no_weights(model):
 
 
 def test_the_cpu_plugin_fuses_the_graph(tiny):
-    """What decoding speed rests on: packed weights inside the products, and one node for each attention, rope and norm."""
+    """What decoding speed rests on: packed weights in the products, one node an attention, rope or norm."""
     compiled = ov.Core().compile_model(read_graph(Build(tiny).folder), "CPU")
     compiled.create_infer_request().infer(feed(TOKENS))
     nodes = compiled.get_runtime_model().get_ops()

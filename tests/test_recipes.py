@@ -94,13 +94,18 @@ def test_the_nncf_method_exports_what_nncf_made(biased, tmp_path, name, tied, mo
 
 
 @pytest.mark.parametrize(("ratio", "all_layers"), [(1.0, False), (0.5, False), (0.7, True)])
-def test_settings_mean_what_they_mean_to_nncf(tiny, ratio, all_layers):
-    floats = Build(tiny, "quant=none", until="quantize").model
+def test_settings_mean_what_they_mean_to_nncf(model, ratio, all_layers):
+    def spread(tensors):  # no two layers are nearly as sensitive
+        for number, tensor in enumerate(tensors.values()):
+            tensor *= 1.5 ** (number * 5 % 21 - 6) / tensor.float().abs().max()
+
+    edit_tensors(model, spread)
+    floats = Build(model, "quant=none", until="quantize").model
     decoder = Decoder(floats)
     mode = nncf.CompressWeightsMode.INT4_SYM
     graph = nncf.compress_weights(decoder.model, mode=mode, group_size=32, ratio=ratio, all_layers=all_layers)
     ours = Build(
-        tiny, "quant.group_size=32", f"quant.ratio={ratio}", f"quant.all_layers={all_layers}", until="quantize"
+        model, "quant.group_size=32", f"quant.ratio={ratio}", f"quant.all_layers={all_layers}", until="quantize"
     )
     for module in floats.spec.matrices():
         own, theirs = ours.model.tensor(module.weight), GraphReader(graph).weight(module)
@@ -111,9 +116,8 @@ def test_settings_mean_what_they_mean_to_nncf(tiny, ratio, all_layers):
 
 def test_w8a8_rounds_only_the_inputs_of_linear_layers(tiny):
     for words in (W8A8, [*W8A8, NNCF]):
-        rounders = [
-            node for node in read_graph(Build(tiny, *words).folder).get_ops() if node.get_type_name() == "FakeQuantize"
-        ]
+        graph = read_graph(Build(tiny, *words).folder)
+        rounders = [node for node in graph.get_ops() if node.get_type_name() == "FakeQuantize"]
         readers = [port.get_node() for node in rounders for port in node.output(0).get_target_inputs()]
         assert [node.get_type_name() for node in readers] == ["MatMul"] * 14
         assert "Concat" not in {producer(node).get_type_name() for node in rounders}

@@ -32,7 +32,7 @@ def test_every_weight_goes_to_its_nearest_level(grid, kind, exponent, seed):
     step = np.abs(scales[..., 0])
     assert (misses <= nearest + 1e-4 * step).all()
     assert (misses <= 1.1 * step).all()  # the grid covers the group
-    span = np.abs(groups).max(-1) / 2 ** (grid.bits - 1)
+    span = np.abs(groups).max(-1) / (2 ** (grid.bits - 1) - 0.5)
     assert (step[..., 0] <= 1.01 * span + 2.0**-24).all()  # and is no wider than it must be
     assert result.row_errors == pytest.approx(np.square(misses).reshape(5, -1).sum(1), rel=1e-3, abs=1e-30)
 

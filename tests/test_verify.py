@@ -48,8 +48,7 @@ def swap_key_and_value(nodes):
 
 
 def other_rope_base(nodes):
-    (product,) = [node for name, node in nodes.items() if name.startswith("MatMul.")]
-    scale_constant(producer(product), np.linspace(1, 0.9, 8).reshape(1, -1, 1))
+    scale_constant(producer(nodes["model.rotary_emb"]), np.linspace(1, 0.9, 8).reshape(1, -1, 1))
 
 
 def no_mask(nodes):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from qpipe.arch.rope import read_rope
+from qpipe.arch.rope import is_positive, read_rope
 from qpipe.arch.spec import LINEAR_ROLES, NORM_ROLES, ModelSpec
 from qpipe.config.mapping import ConfigField, Mapping
 from qpipe.errors import Findings, nearest, refusal
@@ -122,7 +122,7 @@ def _read(config: Json, mapping: Mapping, name: str, kind: type, findings: Findi
         return None
     if kind is float and type(value) is int:
         value = float(value)
-    if type(value) is not kind or (kind in (int, float) and not 0 < value < 1e30):
+    if type(value) is not kind or (kind in (int, float) and not is_positive(value)):
         cause = f"config.json has {field.key or name}={value!r}, which is not {_EXPECTED.get(kind, 'a list')}."
         findings.refuse(cause, _FIX_CONFIG)
     return value

@@ -30,7 +30,7 @@ class Frequencies:
     switch_at: int = 0
 
 
-def _positive(value: Any) -> bool:
+def is_positive(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < 1e30
 
 
@@ -53,10 +53,10 @@ def read_rope(config: Json, theta: float, head_dim: int, max_positions: int, fin
     if missing := [key for key in _NEEDS[kind] if key not in rope]:
         raise refusal(f"the rope type {kind} needs {', '.join(missing)}.", fix)
     for key in (*_NUMBERS, _ORIGINAL):
-        if key in rope and not _positive(rope[key]):
+        if key in rope and not is_positive(rope[key]):
             raise refusal(f"the rope setting {key}={rope[key]!r} is not a positive number.", fix)
     for key in _NEEDS["longrope"] if kind == "longrope" else ():
-        if not (isinstance(rope[key], list) and len(rope[key]) == head_dim // 2 and all(map(_positive, rope[key]))):
+        if not (isinstance(rope[key], list) and len(rope[key]) == head_dim // 2 and all(map(is_positive, rope[key]))):
             raise refusal(f"the rope setting {key} must list {head_dim // 2} positive numbers.", fix)
     if kind in ("yarn", "longrope"):
         rope.setdefault("factor", max_positions / rope[_ORIGINAL])

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 
 import huggingface_hub as hub
-from huggingface_hub import errors, utils
+from huggingface_hub import errors
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from qpipe.checkpoint.source import INDEX_FILE, SIDE_FILES, Source
 from qpipe.checkpoint.tensors import TensorInfo
@@ -21,14 +22,14 @@ _LOGIN = "run `hf auth login` or set HF_TOKEN"
 def quiet() -> Iterator[None]:
     """No bars or log lines for the small requests of a plan."""
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    was_shown = not utils.are_progress_bars_disabled()
+    was_shown = not are_progress_bars_disabled()
     if was_shown:
-        utils.disable_progress_bars()
+        disable_progress_bars()
     try:
         yield
     finally:
         if was_shown:
-            utils.enable_progress_bars()
+            enable_progress_bars()
 
 
 def explain(error: Exception, repository: str) -> Refusal:

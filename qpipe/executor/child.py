@@ -20,7 +20,7 @@ from qpipe.support.processes import exit_with_parent
 
 DRIVER = "QPIPE_DRIVER_PID"  # set when `qpipe` runs the stage, unset under `dvc repro`
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_DISK_WORDS = ("No space left", "quota exceeded", "File too large", "iostream error", "disk is full")
+_DISK_WORDS = ("No space left", "quota exceeded", "File too large", "iostream error", "disk is full", "disk I/O")
 
 
 def child_environment() -> dict[str, str]:

@@ -1,6 +1,8 @@
-"""Copies a finished build out of the cache. `model/` appears by one rename, and report.json is written last."""
+"""Takes a finished build out of the cache. `model/` appears by one rename, and report.json is written last."""
 
+import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from qpipe.errors import failure
@@ -12,6 +14,8 @@ from qpipe.report.folder import MODEL, PAGE, PARTIAL, REPORT
 from qpipe.report.page import build_page
 from qpipe.support.files import Json, files_in, locked, write_json, write_text
 from qpipe.support.hashing import file_hash, is_quick, remember
+
+LINK_FROM_BYTES = 2**30
 
 
 def deliver(job: JobFolder, report: Json, output: Path) -> None:
@@ -35,9 +39,8 @@ def _deliver(job: JobFolder, report: Json, output: Path) -> None:
     try:
         write_text(partial / PAGE, build_page(report))
         write_json(partial / REPORT, report)
-        if not _holds(model, hashes):
-            # Copies, not links: users may edit a build, and that must reach neither the cache nor another build.
-            shutil.copytree(job.output("export") / MODEL, partial / MODEL, copy_function=shutil.copyfile)
+        if not _holds(model, job.output("export") / MODEL, hashes):
+            shutil.copytree(job.output("export") / MODEL, partial / MODEL, copy_function=_link_or_copy)
     except BaseException:
         shutil.rmtree(partial / MODEL, ignore_errors=True)
         if (output / REPORT).exists() or not model.exists():
@@ -57,12 +60,23 @@ def _deliver(job: JobFolder, report: Json, output: Path) -> None:
     shutil.rmtree(partial)
 
 
-def _holds(model: Path, hashes: dict[str, str]) -> bool:
+def _link_or_copy(source: str, target: str) -> None:
+    """Copy, so that editing a build changes nothing else; but spare the disk a second copy of huge weights.
+
+    Those are linked to the cache (read-only) if no other build is: the cache notices an edit, a build could not.
+    """
+    status = Path(source).stat()
+    if status.st_size >= LINK_FROM_BYTES and status.st_nlink <= 2:  # the cache's name and this job's
+        with suppress(OSError):  # another disk
+            os.link(source, target)
+            return
+    shutil.copyfile(source, target)
+
+
+def _holds(model: Path, stored: Path, hashes: dict[str, str]) -> bool:
     """Whether the folder is this very build, as far as can be told without reading a large file."""
-    return (
-        model.is_dir()
-        and files_in(model) == sorted(hashes)
-        and all(
-            is_quick(model / name, "md5") and file_hash(model / name, "md5") == value for name, value in hashes.items()
-        )
-    )
+
+    def is_same(path: Path, name: str) -> bool:
+        return path.samefile(stored / name) or (is_quick(path, "md5") and file_hash(path, "md5") == hashes[name])
+
+    return model.is_dir() and files_in(model) == sorted(hashes) and all(is_same(model / name, name) for name in hashes)

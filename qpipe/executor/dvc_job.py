@@ -54,7 +54,7 @@ class DvcJob:
         with locked(cache_folder() / "locks" / scratch.name, waiting):
             try:
                 self._run(stage, force=False)
-                sound = is_intact(self._job.output(stage))
+                sound = is_intact(self._job.output(stage)) and self._is_listed(stage)
             except (DvcException, TypeError, ValueError, KeyError):  # how DVC meets a damaged entry
                 sound = False
             if not sound:
@@ -84,6 +84,13 @@ class DvcJob:
                 if isinstance(cause, OSError):
                     raise cause from None
                 raise
+
+    def _is_listed(self, stage: str) -> bool:
+        """Whether DVC's own list of the output is whole. It reruns a stage for a damaged one, but never mends it."""
+        lock = yaml.safe_load((self._job.root / "dvc.lock").read_text("utf-8"))
+        name = lock["stages"][stage]["outs"][0]["md5"]
+        path = self._cache / "files" / "md5" / name[:2] / name[2:]
+        return path.exists() and f"{md5(path)}.dir" == name
 
     def _evict(self, stage: str) -> None:
         """Remove every cached file that is not what its name says. DVC would link to it again otherwise."""

@@ -12,5 +12,6 @@ def run(stage: Stage) -> None:
     folder = stage.out / "model"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
+    model = QuantizedModel(stage.model(), stage.root / "quantize")
     for _ in track(range(1), "export"):
-        load_target(stage.inputs["format"]).export(QuantizedModel(stage.model(), stage.root / "quantize"), folder)
+        load_target(stage.inputs["format"]).export(model, folder, stage.saved)

@@ -59,7 +59,8 @@ class Target(Protocol):
     def preflight(self, side_files: Path) -> None:
         """Try what is too slow for the plan and needs no weights: the tokenizer and the chat template."""
 
-    def export(self, model: QuantizedModel, folder: Path) -> None: ...
+    def export(self, model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
+        """Write the build. Telling `saved` of a large finished file has it hashed while the rest is written."""
 
     def verify(self, trial: Trial) -> Outcome: ...
 

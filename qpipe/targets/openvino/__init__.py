@@ -1,5 +1,6 @@
 """OpenVINO IR for OpenVINO GenAI."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from qpipe.config.schema import BenchmarkSettings
@@ -23,10 +24,10 @@ def preflight(side_files: Path) -> None:
     try_tokenizer(side_files)
 
 
-def export(model: QuantizedModel, folder: Path) -> None:
+def export(model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
     from qpipe.targets.openvino.writer import write_build
 
-    write_build(model, folder)
+    write_build(model, folder, saved)
 
 
 def verify(trial: Trial) -> Outcome:

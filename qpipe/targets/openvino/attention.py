@@ -68,7 +68,9 @@ class Attention:
             is_long = ops.greater_equal(ops.reduce_max(self._positions, ints([0, 1])), ints(rope.switch_at))
             inverse = ops.select(is_long, floats(rope.long_inverse.reshape(1, -1, 1)), inverse)
         positions = ops.convert(ops.unsqueeze(self._positions, ints(1)), ov.Type.f32)
-        half = ops.transpose(ops.matmul(inverse, positions, False, False), ints([0, 2, 1]))
+        product = ops.matmul(inverse, positions, False, False)
+        product.set_friendly_name(self._spec.names.rotary)
+        half = ops.transpose(product, ints([0, 2, 1]))
         angles = ops.concat([half, half], -1)
         waves = [ops.cos(angles), ops.sin(angles)]
         if rope.gain != 1:

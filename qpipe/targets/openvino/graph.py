@@ -1,5 +1,6 @@
 """The decoder as a stateful OpenVINO graph, built from the ModelSpec with no tracing."""
 
+import re
 from collections.abc import Callable
 from typing import Protocol
 
@@ -13,6 +14,7 @@ from qpipe.quantization.store import ACTIVATION_LEVELS
 from qpipe.targets.openvino.attention import Attention
 from qpipe.targets.openvino.constants import Constants, Node, floats, ints
 
+_AUTOMATIC = re.compile(r"[A-Z]\w*_\d+(\.\d+)?")
 _ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
     "silu": ops.swish,
     "swish": ops.swish,
@@ -103,5 +105,9 @@ class Decoder:
 def name_nodes(model: Node) -> None:
     """Replace automatic names, which count every node that the process ever made, by ones that repeat."""
     for number, node in enumerate(model.get_ordered_ops()):
-        if node.get_friendly_name() == node.get_name():
-            node.set_friendly_name(f"{node.get_type_name()}.{number}")
+        name = f"{node.get_type_name()}.{number}"
+        if _AUTOMATIC.fullmatch(node.get_friendly_name()):
+            node.set_friendly_name(name)
+        for output in node.outputs():
+            if automatic := set(filter(_AUTOMATIC.fullmatch, output.get_names())):
+                output.set_names(output.get_names() - automatic or {f"{name}.{output.get_index()}"})

@@ -37,14 +37,26 @@ def _values(node: Any) -> Array:
     return np.array(constant.data)
 
 
-def _unreadable(module: Module, what: str) -> QpipeError:
-    cause = f"NNCF left {what} at {module.name}, which qpipe cannot store."
+def _unreadable(place: str, what: str) -> QpipeError:
+    cause = f"NNCF left {what} at {place}, which qpipe cannot store."
     return failure(cause, "install the NNCF release in qpipe's lock file, or use another quant.method.")
 
 
 class GraphReader:
     def __init__(self, graph: Any) -> None:
         self._nodes = {node.get_friendly_name(): node for node in graph.get_ops()}
+        self._explained: set[str] = set()
+
+    def check_all_read(self, original: set[str], rebuilt: str) -> None:
+        """A step that NNCF added to the activations and that was not read would be missing from the build.
+
+        The product `rebuilt` is exported from the spec, so SmoothQuant's scaling of its two sides drops out.
+        """
+        self._explained.add(producer(self._nodes[rebuilt], 1).get_friendly_name())
+        for name, node in self._nodes.items():
+            on_activations = node.get_output_partial_shape(0).is_dynamic
+            if on_activations and node.get_type_name() != "Result" and name not in original | self._explained:
+                raise _unreadable(name, f"a {node.get_type_name()}")
 
     def vector(self, name: str) -> Array:
         return _values(self._nodes[name]).astype(np.float32).reshape(-1)
@@ -59,7 +71,7 @@ class GraphReader:
         if node.get_type_name() == "Constant":
             return _values(node).astype(np.float32)
         if node.get_type_name() != "Multiply":
-            raise _unreadable(module, f"a {node.get_type_name()}")
+            raise _unreadable(module.name, f"a {node.get_type_name()}")
         outputs, inputs = module.shape
         scales, zeros = _values(producer(node, 1)).reshape(outputs, -1), None
         codes = _beneath(producer(node))
@@ -67,23 +79,34 @@ class GraphReader:
             zeros, codes = _values(producer(codes, 1)).reshape(outputs, -1), _beneath(producer(codes))
         bits, symmetric = _GRID_OF[codes.get_element_type().get_type_name()]
         if symmetric and zeros is not None and zeros.any():
-            raise _unreadable(module, "signed codes with a zero point")
+            raise _unreadable(module.name, "signed codes with a zero point")
         grid = Grid(bits, symmetric, PER_ROW if scales.shape[1] == 1 else inputs // scales.shape[1])
         kept_zeros = None if symmetric or zeros is None else zeros.astype(np.uint8)
         return Quantized(grid, _bytes(codes).reshape(outputs, -1), scales, kept_zeros)
 
-    def input_transforms(self, module: Module) -> dict[str, Array]:
+    def input_transforms(self, name: str) -> dict[str, Array]:
         """[Multiply by a constant] -> [FakeQuantize] in front of a linear layer."""
         found: dict[str, Array] = {}
-        node = producer(self._nodes[module.name])
+        node = producer(self._nodes[name])
         if node.get_type_name() == "FakeQuantize":
             ends = [_values(producer(node, port)) for port in (1, 2)]
             if ends[0].size != 1 or node.get_attributes()["levels"] != ACTIVATION_LEVELS:
-                raise _unreadable(module, "an activation grid of another kind")
+                raise _unreadable(name, "an activation grid of another kind")
             found["input_range"] = np.array([end.item() for end in ends], np.float32)
+            self._explained.add(node.get_friendly_name())
             node = producer(node)
-        # qpipe's own products have a constant first (a norm's gain) or none; NNCF's have it second.
-        is_product = module.role != "embedding" and node.get_type_name() == "Multiply"
-        if is_product and _beneath(producer(node, 1)).get_type_name() == "Constant":
-            found["input_scale"] = _values(producer(node, 1)).astype(np.float32).reshape(-1)
+        if factors := self._factors(node):
+            found["input_scale"] = np.prod(factors, axis=0, dtype=np.float32)
         return found
+
+    def _factors(self, node: Any) -> list[Array]:
+        """The constants that NNCF multiplied into a product. It puts them second; a norm's own gain comes first."""
+        if node.get_type_name() != "Multiply":
+            return []
+        first, second = (producer(node, port) for port in (0, 1))
+        if _beneath(first).get_type_name() == "Constant":
+            return []
+        if _beneath(second).get_type_name() != "Constant":
+            return self._factors(first) + self._factors(second)
+        self._explained.add(node.get_friendly_name())
+        return [_values(second).reshape(-1), *self._factors(first)]

@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from qpipe.arch.finite import require_finite
 from qpipe.arch.model import FloatModel
-from qpipe.arch.spec import Module
+from qpipe.arch.spec import LINEAR_ROLES, Module
 from qpipe.checkpoint.tensors import Array, map_file
 from qpipe.quantization.grid import Quantized
 from qpipe.quantization.methods import TOKENS_FILE, Task
@@ -36,6 +36,7 @@ def run_nncf(task: Task) -> None:
     windows = list(map_file(tokens)["tokens"]) if tokens.exists() else []
     solve = _quantize if task.options["activations"] else _compress
     graph = decoder.model
+    original = {node.get_friendly_name() for node in graph.get_ops()}
     with threadpool_limits(1):  # BLAS sums in an order that depends on its threads
         for _ in track(range(1 if task.grids else 0), "quantize: NNCF"):
             graph = solve(graph, task, windows)
@@ -45,6 +46,7 @@ def run_nncf(task: Task) -> None:
         for module in modules:
             _store(part, module, reader, task)
         task.parts.save(name, part)
+    reader.check_all_read(original, rebuilt=task.model.spec.names.rotary)
 
 
 def _nodes(task: Task, modules: list[Module]) -> list[str]:
@@ -59,7 +61,7 @@ def _compress(graph: Any, task: Task, windows: list[Array]) -> Any:
     floats = [module for module in spec.matrices() if module.name not in task.grids]
     arguments: dict[str, Any] = {
         "mode": nncf.CompressWeightsMode(f"int{grid.bits}_{'sym' if grid.symmetric else 'asym'}"),
-        "ignored_scope": nncf.IgnoredScope(names=_nodes(task, floats)),
+        "ignored_scope": nncf.IgnoredScope(names=[spec.names.rotary, *_nodes(task, floats)]),
     }
     if grid.bits == 4:
         ends = [task.grids.get(module.name) for module in (spec.embedding, spec.head)]
@@ -102,11 +104,15 @@ def _store(part: Part, module: Module, reader: GraphReader, task: Task) -> None:
     if module.has_bias and not np.array_equal(bias := reader.bias(module), model.floats(module.bias)):
         part.tensors[module.bias] = bias
     if not module.is_matrix:
-        if not np.array_equal(gain := reader.vector(module.weight), model.floats(module.weight)):
+        gain = reader.vector(module.weight)
+        if module.role == "final_norm":  # SmoothQuant scales the head's inputs even where they stay float
+            gain *= reader.input_transforms(model.spec.names.head).get("input_scale", 1)
+        if not np.array_equal(gain, model.floats(module.weight)):
             part.tensors[module.weight] = gain
         return
     weight = reader.weight(module)
-    part.tensors |= {f"{module.name}.{kind}": values for kind, values in reader.input_transforms(module).items()}
+    if module.role in LINEAR_ROLES:
+        part.tensors |= {f"{module.name}.{kind}": array for kind, array in reader.input_transforms(module.name).items()}
     if isinstance(weight, Quantized):
         part.add(module, weight, _error(weight, model, module))
     elif module.name in task.grids:  # the embedding and the head of W8A8, whose inputs stay float

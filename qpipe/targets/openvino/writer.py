@@ -1,6 +1,7 @@
 """Writes the folder that OpenVINO GenAI loads."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 import openvino as ov
@@ -14,9 +15,10 @@ from qpipe.targets.openvino.tokenizer import write_generation_config, write_toke
 MODEL_FILE = "openvino_model.xml"
 
 
-def write_build(model: QuantizedModel, folder: Path) -> None:
+def write_build(model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
     decoder = Decoder(model)
     ov.save_model(decoder.model, folder / MODEL_FILE, compress_to_fp16=False)
+    saved((folder / MODEL_FILE).with_suffix(".bin"))
     side_files = model.source.side_files
     for name in SIDE_FILES:
         if (side_files / name).exists():

@@ -1,0 +1,47 @@
+"""Error and decoding speed, by one method for every tool's build."""
+
+import statistics
+from pathlib import Path
+
+import numpy as np
+import openvino as ov
+import torch
+from transformers import AutoModelForCausalLM
+
+from qpipe.checkpoint.tensors import Array
+from qpipe.runtime.scoring import Scores
+from qpipe.support import machine
+from qpipe.support.files import Json
+from qpipe.targets.openvino.pipelines import EXACT, MODES, fixed_length, open_pipeline
+from qpipe.targets.openvino.scorer import Scorer, read_graph
+
+
+@torch.no_grad()
+def source_logits(source: Path, windows: Array) -> list[Array]:
+    """From transformers' whole model in float32, not from qpipe's streaming pass."""
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+    return [model(torch.tensor(window)[None]).logits[0].numpy() for window in windows]
+
+
+def score(build: Path, windows: Array, expected: list[Array]) -> Json:
+    scores, scorer = Scores(), Scorer(read_graph(build), machine.cores(), EXACT)
+    for window, logits in zip(windows, expected, strict=True):
+        scores.add(window, logits, scorer(window))
+    return scores.summary()
+
+
+def decode_speeds(builds: list[Path], rounds: int, new_tokens: int) -> list[dict[str, float]]:
+    """Each build's median tokens a second by mode. The builds take turns, so a busy spell slows them alike."""
+    speeds: list[dict[str, float]] = [{} for _ in builds]
+    for mode in MODES:
+        pipelines = [open_pipeline(build, mode, "CPU", machine.cores()) for build in builds]
+        runs: list[list[float]] = [[] for _ in builds]
+        for number in range(rounds + 1):
+            prompt = ov.Tensor(np.arange(100 + number, 132 + number)[None])
+            for index in sorted(range(len(builds)), reverse=number % 2 == 1):
+                metrics = pipelines[index].generate(prompt, fixed_length(new_tokens)).perf_metrics
+                runs[index].append(1000 / metrics.get_tpot().mean)
+        for speed, timed in zip(speeds, runs, strict=True):
+            speed[mode] = round(statistics.median(timed[1:]), 2)  # the first run warms up
+        del pipelines
+    return speeds

@@ -1,0 +1,64 @@
+"""A small stand-in for the Hub, on the loopback address."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+TOKEN = "letmein"
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.commits = {}  # (repository, revision or commit) -> (commit, files)
+        self.gated = set()
+        self.downloads = []  # of whole files
+        self.address = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def publish(self, repository, files, revision="main"):
+        commit = hashlib.sha1(repr((repository, revision, files)).encode()).hexdigest()
+        self.commits[repository, revision] = self.commits[repository, commit] = commit, files
+        return commit
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def answer(self, status, body=b"", **headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **headers}.items():
+            self.send_header(name.replace("_", "-"), str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path)
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?()", path)
+        match = listing or re.fullmatch(r"/(.+?)/resolve/([^/]+)/(.+)", path)
+        repository, revision, name = match.groups() if match else (None, None, None)
+        if (repository, "main") not in self.server.commits:
+            return self.answer(404, X_Error_Code="RepoNotFound")
+        if (repository, revision or "main") not in self.server.commits:
+            return self.answer(404, X_Error_Code="RevisionNotFound")
+        commit, files = self.server.commits[repository, revision or "main"]
+        if listing:
+            info = {"id": repository, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
+            return self.answer(200, json.dumps(info).encode())
+        if repository in self.server.gated and self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self.answer(401, X_Error_Code="GatedRepo")
+        if name not in files:
+            return self.answer(404, X_Error_Code="EntryNotFound", X_Repo_Commit=commit)
+        headers = {"ETag": f'"{hashlib.sha256(files[name]).hexdigest()}"', "X_Repo_Commit": commit}
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            return self.answer(206, files[name][int(wanted[1]) : int(wanted[2]) + 1], **headers)
+        if self.command == "GET":
+            self.server.downloads.append(name)
+        return self.answer(200, files[name], **headers)
+
+    do_HEAD = do_GET

@@ -1,0 +1,77 @@
+import gzip
+import io
+import json
+from pathlib import Path
+
+import pyarrow
+import pytest
+from pyarrow import parquet
+
+from tests.hub import TOKEN, Hub
+from tests.running import W8A8, computed, qpipe, report_of
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server = Hub()
+    for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in {"HF_ENDPOINT": server.address, "HF_HOME": tmp_path / "hf", "HF_HUB_DISABLE_XET": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def files_of(folder, prefix=""):
+    return {prefix + path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def weights(hub):
+    return [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
+def test_revision_subfolder_and_offline_mode(hub, tiny):
+    hub.publish("acme/tiny", {"README.md": b"empty"})
+    commit = hub.publish("acme/tiny", files_of(tiny, "bf16/") | {"bf16/consolidated.safetensors": b"x"}, "v2")
+    words = ["model=acme/tiny", "model.revision=v2", "model.subfolder=bf16", "output=out"]
+    assert "model.subfolder=bf16" in qpipe(*words[:2], status=2).stderr
+    assert "offline mode is on" in qpipe(*words, status=2, env={"HF_HUB_OFFLINE": "1"}).stderr
+    assert "after a download of" in qpipe(*words, "until=plan").stdout
+    assert "48 does not divide" in qpipe(*words, "quant.group_size=48", status=2).stderr
+    assert weights(hub) == []
+    qpipe(*words, "until=export")
+    assert len(weights(hub)) == 3 and report_of("out")["source"]["revision"] == commit
+    hub.commits.clear()
+    qpipe(*words, "until=export", env={"HF_HUB_OFFLINE": "1"})
+    assert computed("out") == [] and report_of("out")["source"]["revision"] == commit
+    qpipe(f"model={tiny}", "until=export", "output=out")
+    assert computed("out") == []
+
+
+def test_a_bad_template_is_refused_before_the_download(hub, tiny):
+    hub.publish("acme/tiny", files_of(tiny) | {"chat_template.jinja": b"{% broken"})
+    assert "chat template" in qpipe("model=acme/tiny", status=2).stderr
+    assert weights(hub) == []
+
+
+def test_gated_and_unknown_models(hub, tiny):
+    hub.publish("acme/tiny", files_of(tiny))
+    hub.gated.add("acme/tiny")
+    assert "acme/tiny is gated" in qpipe("model=acme/tiny", status=2).stderr
+    assert TOKEN not in qpipe("model=acme/tiny", "until=plan", env={"HF_TOKEN": TOKEN}).stdout
+    assert "no such revision" in qpipe("model=acme/tiny", "model.revision=v9", status=2).stderr
+    assert "no such repository" in qpipe("model=acme/other", status=2).stderr
+
+
+@pytest.mark.parametrize("name", ["wikitext2", "c4"])
+def test_data_sets(hub, tiny, name):
+    words = [f"model={tiny}", *W8A8, f"calib={name}", "until=calibrate"]
+    assert "a local text or JSONL file" in qpipe(*words, status=2).stderr
+    rows, table = [{"text": f"row {number} of some text"} for number in range(200)], io.BytesIO()
+    parquet.write_table(pyarrow.Table.from_pylist(rows), table)
+    hub.publish("datasets/Salesforce/wikitext", {"wikitext-2-raw-v1/train-00000-of-00001.parquet": table.getvalue()})
+    lines = "\n".join(map(json.dumps, rows)).encode()
+    hub.publish("datasets/allenai/c4", {"en/c4-train.00000-of-01024.json.gz": gzip.compress(lines)})
+    assert "512 tokens" in qpipe(*words).stdout.partition("summary")[2]
+    assert not Path("outputs").exists()

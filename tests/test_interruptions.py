@@ -1,0 +1,190 @@
+"""Kills, full disks and runs side by side."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from qpipe.errors import QpipeError
+from qpipe.executor import delivery
+from qpipe.executor.folder import JobFolder
+from qpipe.executor.outputs import Listing
+from qpipe.executor.stage_process import _check_unchanged
+from qpipe.report.folder import foreign_files
+from qpipe.support import hashing
+from tests.models import make_model
+from tests.running import COMMAND, computed, hashes, qpipe, report_of
+
+# Stops a stage's process at the moment that it is about to put a given file in place.
+PAUSE = """
+import os, sys, time
+def pause(event, arguments):
+    if event in ("os.rename", "open") and any(str(item).endswith(os.environ["PAUSE_AT"]) for item in arguments[:2]):
+        os.mkdir(os.environ["PAUSED"])
+        time.sleep(600)
+if "stage" in sys.orig_argv:
+    sys.addaudithook(pause)
+"""
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    """The words of a four-block build, and its folder after an undisturbed run."""
+    folder = tmp_path_factory.mktemp("clean")
+    words = [f"model={make_model(folder / 'm', num_hidden_layers=4)}", "until=export", "output=out"]
+    qpipe(*words, cwd=folder, env={"QPIPE_CACHE": str(folder / "cache")})
+    return words, folder / "out"
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def stop_at(file, words, stop):
+    Path("hook").mkdir()
+    Path("hook/sitecustomize.py").write_text(PAUSE)
+    env = {"PYTHONPATH": str(Path("hook").resolve()), "PAUSE_AT": file, "PAUSED": str(Path("paused").resolve())}
+    process = subprocess.Popen(
+        [*COMMAND, *words],
+        env=os.environ | env,
+        start_new_session=True,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # ignored where tests run in the background
+    )
+    wait_for(lambda: Path("paused").exists() or process.poll() is not None)
+    children = psutil.Process(process.pid).children(recursive=True)
+    stop(process.pid)
+    errors = process.communicate(timeout=60)[1]  # ends only when the stage's process has ended too
+    assert children and "Traceback" not in errors
+    return process.returncode
+
+
+@pytest.mark.parametrize(
+    ("stop", "status"),
+    [(lambda pid: os.kill(pid, signal.SIGKILL), -9), (lambda pid: os.killpg(pid, signal.SIGINT), 130)],
+    ids=["SIGKILL", "Ctrl-C"],
+)
+def test_quantize_resumes_at_its_block(clean, stop, status):
+    words, expected = clean
+    assert stop_at("block-0002.safetensors", words, stop) == status
+    assert not Path("out").exists()
+    finished = sorted(Path("cache/scratch").glob("quantize-*/out/[a-z]*"))
+    assert [path.stem for path in finished] == ["block-0000", "block-0001", "embedding"]
+    for path in finished:
+        os.link(path, path.name)  # holds the inode
+    qpipe(*words)
+    assert computed("out") == ["quantize", "export"] and hashes("out/model") == hashes(expected / "model")
+    assert all(Path(path.name).stat().st_nlink == 2 for path in finished)  # these very files went into the cache
+    assert not list(Path("cache/jobs").iterdir())
+
+
+def test_a_kill_during_export_leaves_nothing_that_looks_finished(clean):
+    words, expected = clean
+    stop_at("model/generation_config.json", words, lambda pid: os.killpg(pid, signal.SIGKILL))
+    assert list(Path("cache/scratch").glob("export-*/out/model/openvino_model.bin")) and not Path("out").exists()
+    qpipe(*words)
+    assert computed("out") == ["export"] and hashes("out/model") == hashes(expected / "model")
+
+
+def test_two_runs_at_once_compute_once(clean):
+    words, expected = clean
+    outputs = ("out", "out", "other")
+    processes = [
+        subprocess.Popen([*COMMAND, *words, f"output={name}"], stdout=subprocess.PIPE, text=True) for name in outputs
+    ]
+    shown = [process.communicate()[0] for process in processes]
+    assert [process.returncode for process in processes] == [0, 0, 0]
+    assert sum("quantize   cached" in text for text in shown) == 2
+    assert hashes("out/model") == hashes("other/model") == hashes(expected / "model")
+
+
+def test_a_write_that_fails_midway_names_the_disk(clean):
+    words, expected = clean
+    limit = (expected / "model/openvino_model.bin").stat().st_size - 1000
+    done = qpipe(*words, status=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit)))
+    assert f"could not write to the disk that holds {Path('cache').resolve()}" in done.stderr
+    assert not Path("out").exists()
+    qpipe(*words)
+    assert hashes("out/model") == hashes(expected / "model")
+
+
+@pytest.fixture
+def exported(clean):
+    """A job that holds another build than the one in ./out, and its report."""
+    shutil.copytree(clean[1], "out")
+    shutil.copytree(clean[1] / "model", "job/export/model")
+    Path("job/export/model/openvino_model.bin").write_bytes(b"new weights")
+    Listing(Path("job/export"), 1).write()
+    return JobFolder(Path("job").resolve()), report_of("out") | {"name": "new"}
+
+
+@pytest.mark.parametrize("step", range(8))
+def test_delivery_cut_at_any_step_never_pairs_a_report_with_another_build(clean, exported, monkeypatch, step):
+    output, done = Path("out").resolve(), []
+
+    def cutting(real):
+        def move(*arguments):
+            if len(done) == step:
+                raise KeyboardInterrupt
+            done.append(real(*arguments))
+
+        return move
+
+    with monkeypatch.context() as patch:
+        for name in ("rename", "replace"):
+            patch.setattr(os, name, cutting(getattr(os, name)))
+        if step < 7:
+            with pytest.raises(KeyboardInterrupt):
+                delivery.deliver(*exported, output)
+        else:
+            delivery.deliver(*exported, output)
+    if (output / "report.json").exists():
+        build = Path("job/export/model") if report_of(output)["name"] == "new" else clean[1] / "model"
+        assert hashes(output / "model") == hashes(build)
+    assert foreign_files(output) == []
+    delivery.deliver(*exported, output)
+    assert hashes(output / "model") == hashes("job/export/model")
+    assert sorted(os.listdir(output)) == ["model", "report.html", "report.json"]  # noqa: PTH208
+
+
+def test_no_two_builds_share_a_file(exported, monkeypatch):
+    monkeypatch.setattr(delivery, "LINK_FROM_BYTES", 0)
+    stored = Path("job/export/model/openvino_model.bin")
+    os.link(stored, "the cache's name")
+    for name in ("a", "b"):
+        delivery.deliver(*exported, Path(name).resolve())
+    assert [stored.samefile(f"{name}/model/{stored.name}") for name in "ab"] == [True, False]
+
+
+def test_a_remembered_hash_is_dropped_when_the_file_changes(monkeypatch):
+    monkeypatch.setattr(hashing, "REMEMBER_FROM_BYTES", 0)
+    path = Path("weights")
+    path.write_text("one")
+    first, status = hashing.file_hash(path), path.stat()
+    assert hashing.is_quick(path)
+    time.sleep(0.05)
+    path.write_text("two")
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert not hashing.is_quick(path) and hashing.file_hash(path) != first
+
+
+def test_a_source_that_changes_during_a_stage_stores_nothing():
+    path = Path("weights")
+    path.write_text("one")
+    facts = {"stamps": {str(path): hashing.stamp(path)}}
+    Path("scratch").mkdir()
+    _check_unchanged(facts, Path("scratch"))
+    path.write_text("other")
+    with pytest.raises(QpipeError, match="changed during the run"):
+        _check_unchanged(facts, Path("scratch"))
+    assert not Path("scratch").exists()

@@ -1,0 +1,81 @@
+"""The wheel, and the main job from it on a real model."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from qpipe.calibration.sources import find_text
+from qpipe.calibration.windows import cut_windows
+from qpipe.checkpoint.locate import locate
+from qpipe.checkpoint.tokenizer import load_tokenizer
+from qpipe.errors import Refusal
+from qpipe.support.environment import NO_TELEMETRY
+from qpipe.support.files import files_in
+from tests.running import ROOT, report_of, settings_of
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """The wheel's files, built from a source archive of a copy of the project."""
+    folder = tmp_path_factory.mktemp("package")
+    for name in ("qpipe", "conf"):
+        shutil.copytree(
+            ROOT / name, folder / "source" / name, symlinks=True, ignore=shutil.ignore_patterns("__pycache__")
+        )
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder / "source")
+    command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, folder / "source"]
+    subprocess.run(command, check=True, capture_output=True)
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        wheel.extractall(folder / "site")
+    return folder / "site"
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    try:
+        return locate(settings_of("model=smollm2_135m").model)
+    except Refusal as error:
+        pytest.skip(f"the Hub is out of reach: {error.problems[0].cause}")
+
+
+def test_the_wheel_has_every_file(installed):
+    wanted = {*files_in(ROOT / "qpipe"), *(f"conf/{name}" for name in files_in(ROOT / "conf"))}
+    assert {name for name in wanted if "__pycache__" not in name} <= set(files_in(installed / "qpipe"))
+    assert sorted(path.name.partition("-")[0] for path in installed.iterdir()) == ["qpipe", "qpipe"]
+
+
+def test_the_main_job_on_a_real_model_from_the_wheel(installed, smollm2):
+    code = f"import qpipe.cli.main as m; assert m.__file__.startswith({str(installed)!r}); raise SystemExit(m.main())"
+    words = ["model=smollm2_135m", "quant=int4_sym", "target=openvino", "verify.samples=2", "benchmark.runs=1"]
+    subprocess.run([sys.executable, "-c", code, *words], env=os.environ | {"PYTHONPATH": str(installed)}, check=True)
+    report = report_of("outputs/smollm2_135m-int4_sym-openvino")
+    assert report["verify"]["passed"] and report["verify"]["top1"] > 0.5
+    assert report["files"]["openvino_model.bin"]["bytes"] <= 85_001_925  # optimum-cli's, with the same settings
+
+
+def test_the_default_corpus_fills_the_largest_default(smollm2):
+    windows = cut_windows(find_text("", "default", "calibration").fetch(), load_tokenizer(smollm2.folder), 128, 512)
+    assert windows.facts["tokens"] == 65_536
+
+
+def test_importing_the_target_turns_telemetry_off():
+    env = {name: value for name, value in os.environ.items() if name not in {*NO_TELEMETRY, "CI"}}
+    code = """
+import sys
+def no_network(event, arguments):
+    if event in ("socket.connect", "socket.getaddrinfo"):
+        raise SystemExit(event)
+sys.addaudithook(no_network)
+import qpipe.targets.openvino, os
+assert "openvino" not in sys.modules and os.environ["OPENVINO_TELEMETRY_OPTOUT"] == "1"
+import qpipe.targets.openvino.nncf_run, openvino_telemetry, nncf.telemetry, dvc.analytics
+assert not openvino_telemetry.Telemetry().consent and not dvc.analytics.is_enabled()
+assert type(nncf.telemetry.telemetry).__name__ != "NNCFTelemetry"
+"""
+    subprocess.run([sys.executable, "-c", code], env=env | {"HOME": str(Path.cwd())}, check=True)
