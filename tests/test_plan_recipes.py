@@ -1,6 +1,8 @@
+import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from qpipe.plan.estimates import weights_size
 from qpipe.plan.keys import stage_inputs
 from qpipe.quantization.grid import BACKUP, Grid
 from qpipe.support import machine
-from tests.models import make_model
+from tests.models import INDEX, edit_json, make_model
 from tests.running import W8A8, Build, plan_of, refused
 
 ENDS = ("model.embed_tokens", "lm_head")
@@ -152,3 +154,26 @@ def test_planning_imports_nothing_slow(tiny):
         "slow = {'torch', 'transformers', 'numba', 'openvino', 'nncf', 'dvc'} & set(sys.modules); assert not slow, slow"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_model_larger_than_memory_streams_unless_one_block_cannot_fit(tiny, model):
+    """Mistral-7B's shapes, in a file with no content."""
+    shapes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "head_dim": 128}
+    shapes |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+    edit_json(model / "config.json", **shapes)
+    spec = replace(plan_of(tiny).spec, hidden_size=4096, intermediate_size=14336, num_layers=32, head_dim=128)
+    header, end = {}, 0
+    for module in replace(spec, num_heads=32, num_kv_heads=8).modules():
+        header[module.weight] = {"dtype": "BF16", "shape": module.shape, "data_offsets": [end, end + 2 * module.count]}
+        end += 2 * module.count
+    (model / INDEX).unlink()
+    text = json.dumps(header).encode()
+    with (model / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(8 + len(text) + end)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(machine, "free_disk", lambda path: 10**12)
+        assert plan_of(model, "max_memory=1.5GB", "until=export").spec.parameters > 6.9e9
+        assert "until=export" in refused(model, "max_memory=1.5GB")
+        assert "quantize needs about" in refused(model, "max_memory=300MB", "until=export")
+        assert "streaming method" in refused(model, "max_memory=1.5GB", "until=export", "quant.method=nncf")

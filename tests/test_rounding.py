@@ -4,8 +4,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from qpipe.checkpoint.saving import save_tensors
 from qpipe.checkpoint.scan import largest_magnitude
-from qpipe.checkpoint.tensors import to_float32
+from qpipe.checkpoint.tensors import RowReader, read_header, to_float32
 from qpipe.quantization.grid import Grid, pack_nibbles, unpack
 from qpipe.quantization.rounding import round_to_nearest
 
@@ -69,3 +70,14 @@ def test_largest_magnitude(kind):
     assert largest_magnitude(stored_as(kind, [0.5, -96.0, 3.0])) == 96
     assert largest_magnitude(stored_as(kind, [1.0, -np.inf])) == np.inf
     assert np.isnan(largest_magnitude(stored_as(kind, [np.nan, np.inf])))
+
+
+@pytest.mark.parametrize("cache", [True, False])
+def test_rows_read_from_a_file_round_as_the_array_does(tmp_path, cache):
+    weight = np.random.default_rng(0).normal(size=(1500, 2048)).astype(np.float16)
+    save_tensors(tmp_path / "w.safetensors", {"a": np.ones(3, np.float16), "w": weight})
+    reader = RowReader(tmp_path, read_header(tmp_path / "w.safetensors").tensors["w"], cache)
+    read, held = (round_to_nearest(source, Grid(4, True, 64), 2) for source in (reader, weight))
+    assert read.is_finite and read.weight.codes.tobytes() == held.weight.codes.tobytes()
+    weight[-1, -1] = np.inf
+    assert not round_to_nearest(weight, Grid(4, True, 64)).is_finite

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from qpipe.arch.model import FloatModel
 from qpipe.checkpoint.scan import largest_magnitude
-from qpipe.errors import refusal, some_of
+from qpipe.errors import Refusal, refusal, some_of
 
 
 def require_finite(model: FloatModel, threads: int, names: Iterable[str] | None = None) -> None:
@@ -16,4 +16,8 @@ def require_finite(model: FloatModel, threads: int, names: Iterable[str] | None 
         peaks = pool.map(lambda name: largest_magnitude(model.raw(name)), listed)
         broken = [name for name, peak in zip(listed, peaks, strict=True) if not math.isfinite(peak)]
     if broken:
-        raise refusal(f"the source has NaN or infinite values in {some_of(broken)}.", "use an undamaged checkpoint.")
+        raise not_finite(broken)
+
+
+def not_finite(names: list[str]) -> Refusal:
+    return refusal(f"the source has NaN or infinite values in {some_of(names)}.", "use an undamaged checkpoint.")

@@ -35,7 +35,7 @@ class TextSource:
         import huggingface_hub as hub
 
         try:
-            return [Path(hub.hf_hub_download(*self.remote, repo_type="dataset"))]
+            return [Path(hub.hf_hub_download(*self.remote, repo_type="dataset")).absolute()]
         except Exception as error:  # the client's network errors share no base class
             raise _unreachable(self, error) from None
 

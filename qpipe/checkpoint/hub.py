@@ -82,7 +82,7 @@ class Repository(Source):
 
     def _download(self, file: str, revision: str | None) -> Path:
         try:
-            return Path(hub.hf_hub_download(self.label, self._path(file), revision=revision))
+            return Path(hub.hf_hub_download(self.label, self._path(file), revision=revision)).absolute()
         except Exception as error:
             raise explain(error, self.label) from None
 
@@ -111,4 +111,4 @@ def _cached(model: ModelSettings) -> Source | None:
     if not isinstance(config, str):
         return None
     commit = Path(config).parents[len(name.parts) - 1].name
-    return Source(Path(config).parent, f"the cached copy of {model.id}", commit)
+    return Source(Path(config).parent.absolute(), f"the cached copy of {model.id}", commit)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from qpipe.errors import Refusal, refusal
 from qpipe.support.files import refuse_lfs_pointer
+from qpipe.support.reading import read_into
 
 Array = NDArray[Any]
 
@@ -88,6 +89,23 @@ def map_tensor(folder: Path, info: TensorInfo) -> Array:
         view = mmap.mmap(file.fileno(), skip + info.size, offset=info.offset - skip, access=mmap.ACCESS_READ)
     array = np.frombuffer(view, NUMPY_TYPES[info.dtype], math.prod(info.shape), skip).reshape(info.shape)
     return array if array.flags.aligned else array.copy()  # early writers did not pad their headers
+
+
+class RowReader:
+    """A matrix in a file, read a slice of rows at a time. Any thread may read."""
+
+    def __init__(self, folder: Path, info: TensorInfo, cache: bool) -> None:
+        self.shape, self.dtype = info.shape, np.dtype(NUMPY_TYPES[info.dtype])
+        self._path, self._offset, self._cache = folder / info.file, info.offset, cache
+
+    def __getitem__(self, rows: slice) -> Array:
+        start, stop, _ = rows.indices(self.shape[0])
+        row_bytes = self.shape[1] * self.dtype.itemsize
+        data = np.empty((stop - start) * row_bytes, np.uint8)
+        with self._path.open("rb", buffering=0) as file:
+            if read_into(file.fileno(), data, self._offset + start * row_bytes, self._cache) != len(data):
+                raise _damaged(self._path, "was cut short during the run")
+        return data.view(self.dtype).reshape(-1, self.shape[1])
 
 
 def map_file(path: Path) -> dict[str, Array]:

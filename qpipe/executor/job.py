@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from qpipe.arch.matching import match_tensors
@@ -13,6 +14,7 @@ from qpipe.plan.types import Plan
 from qpipe.support.files import Json, write_json
 from qpipe.support.hashing import file_hash, stamp
 from qpipe.support.progress import track
+from qpipe.support.reading import fits_page_cache
 
 
 def write_job(plan: Plan, stages: tuple[str, ...], job: JobFolder) -> dict[str, Json]:
@@ -27,8 +29,9 @@ def write_job(plan: Plan, stages: tuple[str, ...], job: JobFolder) -> dict[str, 
             plan = replace(plan, tensors=match_tensors(plan.spec, read_tensors(plan.source)))
         files = keys.source_files(plan)
         stamps = {str(path): stamp(path) for path in files}
+        hashed = partial(file_hash, cache=fits_page_cache(sum(plan.weight_files.values())))
         with ThreadPoolExecutor(plan.threads) as pool:
-            list(track(pool.map(file_hash, files), "hash the source", len(files)))
+            list(track(pool.map(hashed, files), "hash the source", len(files)))
         tried.result()
     texts = {
         stage: [str(path) for path in text.source.fetch()]

@@ -27,7 +27,7 @@ def weights_size(plan: Plan) -> float:
 def stage_costs(plan: Plan) -> dict[str, Cost]:
     spec, quant, size, timing = plan.spec, plan.settings.quant, weights_size(plan), plan.settings.benchmark
     a_token = 2 * spec.parameters / (_FLOPS_A_THREAD * plan.threads)  # seconds in a prompt
-    decoding = size / 2e10  # seconds a generated token: memory bound
+    decoding = size / 1.3e10  # seconds a generated token: memory bound
     block, scoring = 4 * spec.block_parameters, plan.scoring
 
     def activations(length: int) -> float:

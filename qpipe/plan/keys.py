@@ -14,7 +14,7 @@ from qpipe.plan.types import Plan, Text
 from qpipe.support import machine
 from qpipe.support.environment import cache_folder
 from qpipe.support.files import Json
-from qpipe.support.hashing import digest, file_hash, is_quick
+from qpipe.support.hashing import REMEMBER_FROM_BYTES, digest, file_hash, is_quick
 
 FORMAT_VERSION = 1
 _NOT_IN_STAGES = ("cli", "conf", "executor", "plan", "report")
@@ -97,5 +97,7 @@ def finished_stages(plan: Plan) -> set[str]:
     texts = [text.source for text in (plan.calibration, plan.scoring) if text]
     files = [*source_files(plan), *(path for text in texts for path in text.local)]
     if any(text.remote for text in texts) or not all(path.exists() and is_quick(path) for path in files):
+        return set()
+    if max(plan.weight_files.values()) < REMEMBER_FROM_BYTES:  # no hash is remembered, and the plan reads no weight
         return set()
     return {stage for stage, mark in finished_marks(stage_inputs(plan, tuple(UPSTREAM))).items() if mark.exists()}

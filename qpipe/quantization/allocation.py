@@ -12,7 +12,7 @@ def apply_ratio(model: FloatModel, grids: dict[str, Grid], ratio: float, threads
         return grids
     low = [module for module in model.spec.matrices() if module.name in grids and grids[module.name].bits < 8]
     worst_row = {
-        module.name: round_to_nearest(model.raw(module.weight), BACKUP, threads).row_errors.max() / module.shape[1]
+        module.name: round_to_nearest(model.rows(module.weight), BACKUP, threads).row_errors.max() / module.shape[1]
         for module in track(low, "rank layers")
     }
     total, taken, chosen = sum(module.count for module in low), 0, dict(grids)

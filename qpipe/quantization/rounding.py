@@ -11,7 +11,8 @@ from functools import cache
 import numba
 import numpy as np
 
-from qpipe.checkpoint.tensors import Array
+from qpipe.checkpoint.scan import largest_magnitude
+from qpipe.checkpoint.tensors import Array, RowReader
 from qpipe.quantization.grid import Grid, Quantized
 
 _CHUNK_WEIGHTS = 2**21
@@ -25,6 +26,7 @@ class Rounded:
     weight: Quantized
     row_errors: Array  # each row's sum of squared errors
     row_energy: Array  # each row's sum of squares
+    is_finite: bool  # whether the weight was; the rest means nothing otherwise
 
     @property
     def error(self) -> float:
@@ -130,22 +132,24 @@ def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads)
 
 
-def round_to_nearest(weight: Array, grid: Grid, threads: int = 1) -> Rounded:
-    """Round a finite BF16, FP16 or FP32 matrix. No float copy of it is made."""
+def round_to_nearest(weight: Array | RowReader, grid: Grid, threads: int = 1) -> Rounded:
+    """Round a BF16, FP16 or FP32 matrix. No float copy of it is made."""
     outputs, inputs = weight.shape
-    halves = np.ascontiguousarray(weight).view(np.uint16)
-    halves.flags.writeable = False  # one compiled version serves every caller
     packed = np.empty((outputs, inputs * grid.bits // 8), np.uint8)
     scales = np.empty((outputs, grid.groups(inputs)), np.float16)
     zeros, sums = np.empty(scales.shape, np.uint8), np.empty((outputs, 2))
     step, kind = max(1, _CHUNK_WEIGHTS // inputs), _KINDS[weight.dtype]
 
-    def chunk(start: int) -> None:
+    def chunk(start: int) -> bool:
         rows = slice(start, start + step)
-        wide = np.empty(scales[rows].shape, np.float32)
-        _round_rows(halves[rows], kind, grid.bits, grid.symmetric, packed[rows], wide, zeros[rows], sums[rows])
-        with np.errstate(over="ignore"):  # the store refuses an infinite scale, by name
+        stored = np.ascontiguousarray(weight[rows])
+        halves, wide = stored.view(np.uint16), np.empty(scales[rows].shape, np.float32)
+        halves.flags.writeable = False  # one compiled version serves every caller
+        _round_rows(halves, kind, grid.bits, grid.symmetric, packed[rows], wide, zeros[rows], sums[rows])
+        with np.errstate(over="ignore", invalid="ignore"):  # the store refuses an infinite scale, by name
             scales[rows] = wide
+        return math.isfinite(largest_magnitude(stored))
 
-    list(_pool(threads).map(chunk, range(0, outputs, step)))
-    return Rounded(Quantized(grid, packed, scales, None if grid.symmetric else zeros), sums[:, 0], sums[:, 1])
+    finite = list(_pool(threads).map(chunk, range(0, outputs, step)))
+    result = Quantized(grid, packed, scales, None if grid.symmetric else zeros)
+    return Rounded(result, sums[:, 0], sums[:, 1], all(finite))

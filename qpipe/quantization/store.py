@@ -5,6 +5,7 @@ For a module M: `M.codes`, `M.scales`, `M.zeros`; `M.weight` and `M.bias` where 
 """
 
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -39,16 +40,25 @@ class Part:
 
 
 class PartWriter:
-    """Saves parts whole. `saved` hears of each file, so that it is hashed while the next part is computed."""
+    """Saves parts whole and in order. A part is written, and `saved` told of it, while the next one is computed."""
 
-    def __init__(self, folder: Path, saved: Callable[[Path], None] = lambda _: None) -> None:
-        self._folder, self._saved = folder, saved
+    def __init__(self, folder: Path, saved: Callable[[Path], None]) -> None:
+        self._folder, self._saved, self._writer = folder, saved, ThreadPoolExecutor(1)
+        self._pending: Future[None] | None = None
 
     def has(self, name: str) -> bool:
         return (self._folder / f"{name}.safetensors").exists()
 
     def save(self, name: str, part: Part) -> None:
-        path = self._folder / f"{name}.safetensors"
+        self.wait()
+        self._pending = self._writer.submit(self._write, self._folder / f"{name}.safetensors", part)
+
+    def wait(self) -> None:
+        """Until the last part is in its file."""
+        if self._pending:
+            self._pending.result()
+
+    def _write(self, path: Path, part: Part) -> None:
         save_tensors(path, part.tensors, {"layers": part.layers})
         self._saved(path)
 

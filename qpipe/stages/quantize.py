@@ -11,3 +11,4 @@ def run(stage: Stage) -> None:
     parts = PartWriter(stage.out, stage.saved)
     task = Task(stage.model(), grids, stage.inputs["options"], stage.root / "calibrate", parts, stage.threads)
     load_method(stage.inputs["method"]).run(task)
+    parts.wait()

@@ -7,8 +7,10 @@ from typing import Any
 
 from qpipe.support.environment import cache_folder
 from qpipe.support.files import write_text
+from qpipe.support.reading import read_into
 
 REMEMBER_FROM_BYTES = 16 * 2**20
+_CHUNK_BYTES = 2**20
 
 
 def digest(value: Any) -> str:
@@ -39,12 +41,16 @@ def remember(path: Path, value: str, algorithm: str, linked: bool = False) -> No
         write_text(memo, value)
 
 
-def file_hash(path: Path, algorithm: str = "sha256", linked: bool = False) -> str:
+def file_hash(path: Path, algorithm: str = "sha256", linked: bool = False, cache: bool = True) -> str:
     memo = _memo(path, algorithm, linked)
     if memo and memo.exists() and (known := memo.read_text("ascii", errors="ignore")):
         return known
+    state, chunk, offset = hashlib.new(algorithm, usedforsecurity=False), memoryview(bytearray(_CHUNK_BYTES)), 0
     with path.open("rb", buffering=0) as file:
-        value = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
+        while count := read_into(file.fileno(), chunk, offset, cache):
+            state.update(chunk[:count])
+            offset += count
+    value = state.hexdigest()
     if memo and memo == _memo(path, algorithm, linked):  # not if it changed while it was read
         write_text(memo, value)
     return value

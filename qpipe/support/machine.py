@@ -33,12 +33,12 @@ def cpu_name() -> str:
 
 def free_memory() -> int:
     """Available memory, held to the limits of this process's control groups (a container, a batch job)."""
-    limits = [_CGROUP / "memory.max", _CGROUP / "memory/memory.limit_in_bytes"]
+    limits: list[Path] = []
     membership = Path("/proc/self/cgroup")
     for line in membership.read_text("utf-8").splitlines() if membership.exists() else []:
-        if line.startswith("0::/"):
-            group = Path(line.removeprefix("0::/"))
-            limits += [_CGROUP / folder / "memory.max" for folder in (group, *group.parents)]
+        _, controller, name = line.split(":", 2)
+        group, file = Path(name.lstrip("/")), {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controller)
+        limits += [_CGROUP / controller / folder / file for folder in (group, *group.parents) if file]
     values = [path.read_text("ascii").strip() for path in limits if os.access(path, os.R_OK)]
     return min([psutil.virtual_memory().available, *(int(value) for value in values if value.isdigit())])
 

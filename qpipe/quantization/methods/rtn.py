@@ -32,20 +32,19 @@ def cost(spec: ModelSpec, quant: QuantSettings, tokens: int, threads: int) -> Co
 
 
 def run(task: Task) -> None:
-    from qpipe.arch.finite import require_finite
+    from qpipe.arch.finite import not_finite, require_finite
     from qpipe.quantization.allocation import apply_ratio
     from qpipe.quantization.rounding import round_to_nearest
 
-    if task.options["ratio"] < 1:
-        require_finite(task.model, task.threads)
     grids = apply_ratio(task.model, task.grids, task.options["ratio"], task.threads)
     left = [(name, modules) for name, modules in task.model.spec.parts().items() if not task.parts.has(name)]
     for name, modules in track(left, "quantize"):
-        # Part by part, so that a model larger than memory is read from the disk once.
-        require_finite(task.model, task.threads, [tensor for module in modules for tensor in module.tensors])
         part = Part()
-        for module in modules:
-            if module.name in grids:
-                rounded = round_to_nearest(task.model.raw(module.weight), grids[module.name], task.threads)
-                part.add(module, rounded.weight, rounded.error)
+        for module in (module for module in modules if module.name in grids):
+            rounded = round_to_nearest(task.model.rows(module.weight), grids[module.name], task.threads)
+            if not rounded.is_finite:
+                raise not_finite([module.weight])
+            part.add(module, rounded.weight, rounded.error)
+        seen = {module.weight for module in modules if module.name in grids}
+        require_finite(task.model, task.threads, [key for item in modules for key in item.tensors if key not in seen])
         task.parts.save(name, part)

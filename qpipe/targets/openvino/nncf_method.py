@@ -33,7 +33,7 @@ def cost(spec: ModelSpec, quant: QuantSettings, tokens: int, threads: int) -> Co
     passes = 3 * bool(quant.activation_bits) + quant.nncf.awq + quant.nncf.scale_estimation + 6 * quant.nncf.gptq
     search = spec.parameters * (0.1 * quant.nncf.awq + 0.4 * quant.nncf.scale_estimation + 1.0 * quant.nncf.gptq) * 1e-6
     seconds = 8 + spec.parameters * 4e-8 + search + passes * 2 * spec.parameters * tokens / (1e11 * threads)
-    memory = 0.5e9 + spec.parameters * (14 if quant.activation_bits else 6 if passes else 1.5)
+    memory = 0.5e9 + spec.parameters * (17 if quant.activation_bits else 6 if passes else 1.5)
     note = (
         f"quant.method=nncf maps the whole model and needs about {units.size(memory)} of memory; "
         "an interrupted run starts this stage again."
