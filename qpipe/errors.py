@@ -69,7 +69,10 @@ class Findings:
 
 
 def nearest(word: str, options: Iterable[str], cutoff: float = 0.0) -> str | None:
-    matches = difflib.get_close_matches(word.lower(), sorted(options), n=1, cutoff=cutoff)
+    """The most similar option. One that begins with the word wins: `int4` is nearer `int4_sym` than `int8`."""
+    listed = sorted(options)
+    completions = [option for option in listed if option.startswith(word.lower())]
+    matches = difflib.get_close_matches(word.lower(), completions or listed, n=1, cutoff=cutoff)
     return matches[0] if matches else None
 
 
@@ -82,4 +85,4 @@ def some_of(names: Sequence[str], shown: int = 3) -> str:
 def one_line(error: BaseException, limit: int = 300) -> str:
     """A library's message on one line. Native libraries put the cause last, so the end is kept."""
     text = " ".join(str(error).split()) or type(error).__name__
-    return text if len(text) <= limit else "..." + text[-limit:]
+    return text if len(text) <= limit else "... " + text[-limit:].split(" ", 1)[-1]

@@ -40,6 +40,7 @@ def test_shipped_models():
         ("quant.awq=true", "did you mean quant.nncf.awq?"),
         ("qunat.ratio=0.5", "did you mean quant.ratio?"),
         ("quant=int4sym", "did you mean quant=int4_sym?"),
+        ("quant=int4", "did you mean quant=int4_sym?"),
         ("target=openvno", "did you mean target=openvino?"),
         ("model=mistral7", "did you mean model=mistral7b?"),
         ("until=exprot", "did you mean until=export?"),
@@ -123,6 +124,7 @@ def test_config_files_as_windows_saves_them(encoding):
         ("quant/mine.yaml", "bits: [4\n", "mine.yaml is not valid YAML"),
         ("quant/mine.yaml", "- 4\n", "key: value"),
         ("quant/mine.yaml", "defaults: [int5]\n", "cannot be composed"),
+        ("quant/mine.yaml", "group_size: 32\n", "defaults: [int4_sym, _self_]"),
         ("quant/int8.yaml", "bits: 4\n", "has the same name as"),
     ],
 )
@@ -137,6 +139,9 @@ def test_printed_settings_are_a_config_file_that_gives_them_again(capsys):
     (folder,) = user_file("job.yaml", printed)
     assert main(["-cd", folder, "-cn", "job", "--cfg"]) == 0
     assert capsys.readouterr().out == printed
+    assert main(["-cd", folder, "-cn", "job", "--cfg", "quant=int8"]) == 0
+    changed = yaml.safe_load(capsys.readouterr().out)
+    assert (changed["model"]["id"], changed["quant"]["bits"], changed["quant"]["ignored"]) == ("a/b", 8, [])
 
 
 def test_help_and_manual_list_every_setting(capsys):

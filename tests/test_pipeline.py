@@ -57,6 +57,8 @@ def test_only_what_changed_runs_again(model, first):
     inode = Path("out/model/openvino_model.bin").stat().st_ino
     qpipe(*words, "benchmark.new_tokens=3")
     assert computed("out") == ["benchmark"] and Path("out/model/openvino_model.bin").stat().st_ino == inode
+    assert "verified by an earlier run" in qpipe(*words, "until=export").stdout
+    assert report_of("out")["verify"]["passed"]
     qpipe(*words, "quant.smooth_alpha=0.5", "until=export")
     assert computed("out") == ["quantize", "export"]
     assert report_of("out")["verify"] == {"status": "unverified", "passed": None, "kl": None, "runtime": None}

@@ -37,7 +37,8 @@ ENDS = ("model.embed_tokens", "lm_head")
         (["quant.ignored=[gate]"], "'gate', which matches no layer"),
         (["quant.ignored=['re:(']"], "invalid pattern"),
         (["verify.seq_len=999"], "past the model's 256 positions"),
-        (["calib.source=wikitext"], "did you mean calib.source=wikitext2?"),
+        (["benchmark.prompt_tokens=999"], "past the model's 256 positions"),
+        (["quant=w8a8_smoothquant", "calib.source=wikitext"], "did you mean calib.source=wikitext2?"),
         (["max_memory=lots"], "is not a size"),
     ],
 )

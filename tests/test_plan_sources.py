@@ -173,3 +173,9 @@ def test_subfolder(tiny, tmp_path):
     assert plan_of("repo", "model.subfolder=inner").source.folder == tmp_path / "repo" / "inner"
     assert "is a folder" in refused(tiny, "model.revision=main")
     assert "does not exist" in refused("./nowhere")
+
+
+def test_blocks_that_the_config_leaves_out_are_warned_of(model, tiny):
+    edit_json(model / "config.json", num_hidden_layers=1)
+    assert "more blocks than the 1 in config.json" in plan_of(model).notes[0]
+    assert not any("WARNING" in note for note in plan_of(tiny).notes)

@@ -190,3 +190,15 @@ def test_dead_channels_and_one_repeated_token(model, tmp_path):
 @pytest.mark.parametrize("words", [W8A8, [NNCF, *NNCF_RECIPES["awq and scales"]]])
 def test_the_thread_count_changes_no_byte(tiny, words):
     assert hashes(Build(tiny, *words, "threads=1").folder) == hashes(Build(tiny, *words, "threads=3").folder)
+
+
+@pytest.mark.parametrize("method", ["smoothquant", "nncf"])
+def test_reduce_range_leaves_a_bit_spare_in_integer_products_only(tiny, method):
+    build = Build(tiny, *W8A8, "quant.reduce_range=true", f"quant.method={method}")
+    peaks = {
+        name: np.abs(build.model.stored(f"{name}.codes").view(np.int8).astype(int)).max() for name in build.model.layers
+    }
+    assert peaks.pop("lm_head") == peaks.pop("model.embed_tokens") == 128
+    assert set(peaks.values()) <= {63, 64}
+    verdict = build.verify()
+    assert verdict["passed"], failed_checks(verdict)

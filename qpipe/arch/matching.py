@@ -74,3 +74,13 @@ def match_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> TensorMap:
         findings.refuse(cause, "check config.json's bias settings, or use a mapping for this model's family.")
     findings.raise_problems()
     return TensorMap(used, tuple(sorted(left)), tied_copy)
+
+
+def note_dropped(spec: ModelSpec, tensors: TensorMap, findings: Findings) -> None:
+    if any(name.startswith(f"{spec.block_name(spec.num_layers)}.") for name in tensors.dropped):
+        findings.note(
+            f"WARNING: the checkpoint has more blocks than the {spec.num_layers} in config.json. The rest are dropped, "
+            "as in transformers, and the build is verified against the shortened model."
+        )
+    if tensors.dropped:
+        findings.note(f"dropped, as the model does not compute with them: {some_of(tensors.dropped, 6)}.")

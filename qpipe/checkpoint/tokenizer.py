@@ -50,8 +50,12 @@ def load_tokenizer(folder: Path) -> Any:
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     except Exception as error:  # the Rust library raises plain Exception
-        cause = f"transformers cannot load the model's tokenizer: {one_line(error)}"
-        raise refusal(cause, "give the model a tokenizer.json that needs no remote code.") from None
+        cause = (
+            f"transformers cannot load the model's tokenizer or config.json: {type(error).__name__}: {one_line(error)}"
+        )
+        raise refusal(
+            cause, "correct those files or fetch them again; a tokenizer's remote code is never run."
+        ) from None
     legacy = folder / "chat_template.json"
     if not tokenizer.chat_template and legacy.exists():
         tokenizer.chat_template = read_json(legacy).get("chat_template")

@@ -37,14 +37,17 @@ def _parser() -> _Parser:
     parser.add_argument(
         "-cn", "--config-name", default="config", metavar="NAME", help="a top-level file in that folder"
     )
-    parser.add_argument("-c", "--cfg", nargs="?", const="job", choices=["job"], help="print the resolved settings")
+    parser.add_argument("-c", "--cfg", action="store_true", help="print the resolved settings")
     parser.add_argument("--version", action="version", version=f"qpipe {__version__}")
     parser.add_argument("-h", "--help", action="store_true", help="print this text")
     return parser
 
 
 def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
-    return _parser().parse_intermixed_args(words)
+    arguments = _parser().parse_intermixed_args(words)
+    if arguments.cfg and "job" in arguments.overrides:  # Hydra's spelling is `--cfg job`
+        arguments.overrides.remove("job")
+    return arguments
 
 
 def help_text(catalog: Catalog) -> str:

@@ -57,7 +57,7 @@ def _build(settings: Settings, mappings: list[Mapping]) -> Json | None:
 
 
 def _status(report: Json | None) -> int:
-    return errors.NOT_VERIFIED if report and verdict_problems(report) else errors.DONE
+    return errors.NOT_VERIFIED if report and "verify" in report["stages"] and verdict_problems(report) else errors.DONE
 
 
 def _sweep(combinations: list[tuple[dict[str, Any], Settings]], mappings: list[Mapping]) -> int:

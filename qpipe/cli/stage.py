@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from contextlib import chdir
 from pathlib import Path
 
 from qpipe import errors
@@ -59,5 +60,6 @@ def _deliver(job: JobFolder) -> int:
     seconds = {name: read_json(job.timing(name))["seconds"] if job.timing(name).exists() else 0.0 for name in STAGES}
     report = collect_report(job, seconds)
     deliver(job, report, Path(facts["output"]))
-    terminal.show_report(report, Path(facts["output"]), facts["notes"])
+    with chdir(job.root.parent):  # paths are shown from the clone's root
+        terminal.show_report(report, Path(facts["output"]), facts["notes"])
     return errors.DONE if report["verify"]["passed"] else errors.NOT_VERIFIED

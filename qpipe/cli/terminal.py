@@ -1,7 +1,9 @@
 """What the command prints: the plan, one summary table, and problems. Plain text, so it reads well in a log."""
 
 import os
+import shutil
 import sys
+import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
@@ -21,8 +23,12 @@ def _table(rows: Iterable[Sequence[str]]) -> None:
     """Aligned columns. A cell may have several lines."""
     lines = [line for row in rows for line in zip_longest(*(cell.split("\n") for cell in row), fillvalue="")]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  " + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+    indent = 2 + sum(width + 2 for width in widths[:-1])
+    room = shutil.get_terminal_size().columns - indent if sys.stdout.isatty() else 0
+    for *cells, last in lines:
+        pieces = textwrap.wrap(last, room, break_long_words=False, break_on_hyphens=False) if room >= 30 else [last]
+        start = "".join(cell.ljust(width + 2) for cell, width in zip(cells, widths, strict=False))
+        print(("  " + start + ("\n" + " " * indent).join(pieces)).rstrip())
     sys.stdout.flush()
 
 
@@ -72,7 +78,7 @@ def show_plan(plan: Plan, estimates: Estimates) -> None:
 
 
 def _text(text: Text) -> str:
-    return f"{text.windows} x {text.length} tokens of {text.source.label}"
+    return f"up to {text.windows} x {text.length} tokens of {text.source.label}"
 
 
 def _precisions(plan: Plan) -> list[str]:
@@ -100,7 +106,9 @@ def _precisions(plan: Plan) -> list[str]:
 
 def show_report(report: Json, output: Path, shown_notes: Sequence[str]) -> None:
     print("\nsummary")
-    rows = summary_rows(report) + [("note", "", note) for note in report["notes"] if note not in shown_notes]
+    rows = summary_rows(report) + [
+        ("note", "", note) for note in report["notes"] if note not in shown_notes or note.startswith("WARNING")
+    ]
     if "export" in report["stages"]:
         rows.append(("build", "", _short(output / "model")))
     _table(rows)

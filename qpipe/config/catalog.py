@@ -50,10 +50,12 @@ class Catalog:
 
     def find(self, group: str, name: str) -> Path:
         options = self.options[group]
+        if name not in options and not group:
+            fix = "give the file's folder as --config-dir, and only its name as --config-name."
+            raise refusal(f"no config folder has {name}.yaml at its top.", fix)
         if name not in options:
-            key = f"{group}=" if group else "--config-name "
-            cause = f"{key}{name} is not one of: {', '.join(sorted(options))}."
-            raise refusal(cause, f"did you mean {key}{nearest(name, options)}?")
+            cause = f"{group}={name} is not one of: {', '.join(sorted(options))}."
+            raise refusal(cause, f"did you mean {group}={nearest(name, options)}?")
         return options[name]
 
     def mappings(self) -> list[Mapping]:

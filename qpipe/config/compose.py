@@ -41,6 +41,9 @@ def compose(overrides: dict[str, Any], catalog: Catalog, config_name: str = "con
         if "model" not in data and not findings.problems:
             shipped = ", ".join(sorted(catalog.options["model"]))
             findings.refuse("no model is set.", f"add model= with a Hub id, a folder or one of: {shipped}.")
+        if isinstance(data.get("quant"), dict) and "bits" not in data["quant"]:
+            fix = "start its file with `defaults: [int4_sym, _self_]`, or give it `bits`."
+            findings.refuse(f"the recipe {chosen.get('quant')} does not say how many bits it has.", fix)
         data.setdefault("model", {"id": ""})
         settings = build(Settings, _resolved(_named(data, chosen)))
     findings.raise_problems()
@@ -70,7 +73,10 @@ def _hydra(groups: dict[str, str], catalog: Catalog, config_name: str) -> tuple[
         for name, path in options.items():
             findings = Findings()
             with findings.collect():
-                store.store(name=name, group=group or None, node=read_yaml(path))
+                node = read_yaml(path)
+                if not group and "defaults" not in node:  # a file of plain settings; a group's option replaces its part
+                    node = {"defaults": ["config", "_self_"], **{key: node[key] for key in node if key not in groups}}
+                store.store(name=name, group=group or None, node=node)
             if findings.problems:
                 unreadable[f"{group}/{name}".lstrip("/")] = findings
     try:

@@ -50,6 +50,7 @@ class QuantSettings:
     activation_bits: int | None = setting(None, "bits for the inputs of the blocks' linear layers", choices=(8,))
     smoothing: bool = setting(True, "move activation outliers into the weights (SmoothQuant)")
     smooth_alpha: float | None = setting(None, "SmoothQuant's strength; null: the method's choice", low=0, high=1)
+    reduce_range: bool = setting(False, "W8A8 with 7-bit weights, for x86 CPUs without VNNI")
     max_kl: float = setting(1.0, "the recipe's own quality limit, used where verify.max_kl is null", low=0)
     nncf: NncfSettings = field(default_factory=NncfSettings)
 

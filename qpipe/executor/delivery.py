@@ -12,7 +12,7 @@ from qpipe.executor.outputs import is_intact, listed_hashes
 from qpipe.plan.output import check_output
 from qpipe.report.folder import MODEL, PAGE, PARTIAL, REPORT
 from qpipe.report.page import build_page
-from qpipe.support.files import Json, files_in, locked, write_json, write_text
+from qpipe.support.files import Json, files_in, locked, read_json, write_json, write_text
 from qpipe.support.hashing import file_hash, is_quick, remember
 
 LINK_FROM_BYTES = 2**30
@@ -25,9 +25,17 @@ def deliver(job: JobFolder, report: Json, output: Path) -> None:
         output.mkdir(parents=True, exist_ok=True)
         with locked(output):
             check_output(output, None)  # again: hours may have passed
+            _keep_verdict(report, output / REPORT)
             _deliver(job, report, output)
     except OSError as error:
         raise explain(error, "delivering the build", output) from None
+
+
+def _keep_verdict(report: Json, earlier_file: Path) -> None:
+    """A run that stops early does not unverify the very same build of the same source."""
+    earlier = read_json(earlier_file) if earlier_file.exists() else {}
+    if "verify" not in report["stages"] and all(earlier.get(key) == report[key] for key in ("files", "source")):
+        report.update(verify=earlier["verify"], benchmark=earlier["benchmark"])
 
 
 def _deliver(job: JobFolder, report: Json, output: Path) -> None:

@@ -57,8 +57,9 @@ def _ignored(spec: ModelSpec, patterns: tuple[str, ...], findings: Findings) -> 
             findings.refuse(f"quant.ignored has the invalid pattern {pattern!r}: {error}.", "correct the pattern.")
             continue
         if not found:
-            guess = nearest(pattern, {*names, *(name.rpartition(".")[2] for name in names)})
-            findings.refuse(f"quant.ignored has {pattern!r}, which matches no layer.", f"did you mean {guess}?")
+            guess = nearest(pattern, {*names, *(name.rpartition(".")[2] for name in names)}, cutoff=0.5)
+            fix = f"did you mean {guess}?" if guess else f"layers have names such as {some_of(list(names), 3)}."
+            findings.refuse(f"quant.ignored has {pattern!r}, which matches no layer.", fix)
         ignored |= found
     return ignored
 

@@ -4,15 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from qpipe.arch.matching import match_tensors, refuse_derived
+from qpipe.arch.matching import match_tensors, note_dropped, refuse_derived
 from qpipe.arch.resolve import choose_mapping, make_spec
 from qpipe.arch.spec import ModelSpec
 from qpipe.checkpoint.locate import locate
 from qpipe.checkpoint.shards import read_config, read_tensors
 from qpipe.checkpoint.tokenizer import check_side_files
 from qpipe.config.mapping import Mapping
-from qpipe.config.schema import CalibSettings, Settings
-from qpipe.errors import Findings, some_of
+from qpipe.config.schema import STAGES, CalibSettings, Settings
+from qpipe.errors import Findings
 from qpipe.plan import texts
 from qpipe.plan.grids import assign_grids
 from qpipe.plan.output import check_output, check_writable, output_folder
@@ -47,8 +47,8 @@ def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Es
         with findings.collect():
             refuse_derived(config, stored or {})
             tensors = match_tensors(spec, stored) if spec and stored is not None else None
-    if tensors and tensors.dropped:
-        findings.note(f"dropped, as the model does not compute with them: {some_of(tensors.dropped, 6)}.")
+    if spec and tensors:
+        note_dropped(spec, tensors, findings)
 
     check_recipe(quant, findings)
     grids = assign_grids(spec, quant, findings) if spec else {}
@@ -59,14 +59,15 @@ def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Es
         if solver := attempt(lambda: choose_method(quant, target)):
             solver[1].check(quant, findings)
 
-    calibration = attempt(lambda: texts.check_text("calib.source", settings.calib.source, "calibration"))
-    scoring = attempt(lambda: texts.check_text("verify.source", settings.verify.source, "scoring"))
     calibration_plan = scoring_plan = None
     if solver and solver[1].needs(quant) == "nothing":
         if settings.calib != CalibSettings():
             findings.note(f"the calib settings are not read: {solver[0]} needs no data for this recipe.")
-    elif spec and calibration:
-        calibration_plan = texts.calibration_text(calibration, settings.calib, spec, findings)
+    elif (text := attempt(lambda: texts.check_text("calib.source", settings.calib.source, "calibration"))) and spec:
+        calibration_plan = texts.calibration_text(text, settings.calib, spec, findings)
+    scoring = attempt(lambda: texts.check_text("verify.source", settings.verify.source, "scoring"))
+    if spec and "benchmark" in (settings.stages or STAGES):
+        texts.check_timed_length(settings.benchmark, spec, findings)
     if spec and scoring:
         scoring_plan = texts.scoring_text(scoring, settings.verify, spec, findings)
 

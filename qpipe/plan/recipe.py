@@ -39,7 +39,9 @@ def _unread(quant: QuantSettings) -> dict[str, str]:
     if not quant.smoothing:
         reasons["smooth_alpha"] = "quant.smoothing is false"
     if not quant.activation_bits:
-        reasons |= dict.fromkeys(("smoothing", "smooth_alpha"), f"quant={quant.name} keeps activations float")
+        reasons |= dict.fromkeys(
+            ("smoothing", "smooth_alpha", "reduce_range"), f"quant={quant.name} keeps activations float"
+        )
     if quant.bits is None:
         keys = ("symmetric", "group_size", "ratio", "all_layers", "ignored", *_NNCF_KEYS)
         reasons |= dict.fromkeys(keys, f"quant={quant.name} keeps every weight float")
@@ -48,9 +50,8 @@ def _unread(quant: QuantSettings) -> dict[str, str]:
 
 def check_recipe(quant: QuantSettings, findings: Findings) -> None:
     for key, reason in _unread(quant).items():
-        findings.refuse(
-            f"quant.{key} cannot apply: {reason}.", f"remove quant.{key}, or choose a recipe that reads it."
-        )
+        other = "use quant.method=nncf with a 4-bit recipe" if key in _NNCF_KEYS else "choose a recipe that reads it"
+        findings.refuse(f"quant.{key} cannot apply: {reason}.", f"remove quant.{key}, or {other}.")
     if quant.activation_bits and not (quant.bits == 8 and quant.symmetric):
         findings.refuse("8-bit activations need symmetric 8-bit weights.", "set quant.bits=8 quant.symmetric=true.")
     if quant.group_size == 0:

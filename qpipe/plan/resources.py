@@ -56,8 +56,9 @@ def _check_memory(plan: Plan, memory: dict[str, float], findings: Findings) -> i
     }
     fixes["benchmark"] = fixes["verify"]
     if over := [stage for stage, need in memory.items() if need > free]:
-        cause = f"{over[0]} needs about {units.size(memory[over[0]])} of memory, and {units.size(free)} {limit_name}."
+        listed = ", ".join(f"{stage} needs about {units.size(memory[stage])}" for stage in over)
         other = f", or {fixes[over[0]]}" if over[0] in fixes else ""
+        cause = f"too little memory: {units.size(free)} {limit_name}, and {listed}."
         findings.refuse(cause, f"free some memory or raise max_memory{other}.")
     return free
 

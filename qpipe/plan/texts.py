@@ -3,7 +3,7 @@
 from qpipe.arch.spec import ModelSpec
 from qpipe.calibration.documents import MAX_TEXT_BYTES, read_documents
 from qpipe.calibration.sources import TextSource, Use, find_text
-from qpipe.config.schema import CalibSettings, VerifySettings
+from qpipe.config.schema import BenchmarkSettings, CalibSettings, VerifySettings
 from qpipe.errors import Findings, refusal
 from qpipe.plan.types import Text
 
@@ -33,6 +33,13 @@ def scoring_text(text: TextSource, verify: VerifySettings, spec: ModelSpec, find
     """Each window costs two passes of the whole model, so large models get fewer."""
     windows = 8 if spec.parameters < 1e9 else 4 if spec.parameters < 4e9 else 2
     return Text(text, verify.samples or windows, _length("verify", verify.seq_len, spec, findings))
+
+
+def check_timed_length(timing: BenchmarkSettings, spec: ModelSpec, findings: Findings) -> None:
+    length, usual = timing.prompt_tokens + timing.new_tokens, BenchmarkSettings()
+    if length > max(spec.max_positions, usual.prompt_tokens + usual.new_tokens):
+        cause = f"the benchmark's {length} tokens are past the model's {spec.max_positions} positions."
+        findings.refuse(cause, "lower benchmark.prompt_tokens or benchmark.new_tokens.")
 
 
 def _length(group: str, asked: int | None, spec: ModelSpec, findings: Findings) -> int:

@@ -108,7 +108,8 @@ def _sum_of_squares(values: Array) -> float:
 def _round_rows(
     halves: Array, kind: int, bits: int, symmetric: bool, packed: Array, scales: Array, zeros: Array, sums: Array
 ) -> None:
-    inputs, groups = packed.shape[1] * 8 // bits, scales.shape[1]
+    """Codes take `bits`; they are stored in nibbles if that is 4, else in bytes."""
+    inputs, groups = packed.shape[1] * (2 if bits == 4 else 1), scales.shape[1]
     row, misses, codes = np.empty(inputs, np.float32), np.empty(inputs, np.float32), np.empty(inputs, np.int32)
     lows, highs = np.empty(groups, np.float32), np.empty(groups, np.float32)
     lowest = -(2 ** (bits - 1)) if symmetric else 0
@@ -118,7 +119,7 @@ def _round_rows(
         _fit_scales(lows, highs, bits, symmetric, scales[index], zeros[index])
         _encode(row, scales[index], zeros[index], lowest, lowest + 2**bits - 1, codes, misses)
         out = packed[index]
-        if bits == 8:
+        if bits != 4:
             for i in range(inputs):
                 out[i] = codes[i] & 255
         else:
@@ -132,8 +133,8 @@ def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads)
 
 
-def round_to_nearest(weight: Array | RowReader, grid: Grid, threads: int = 1) -> Rounded:
-    """Round a BF16, FP16 or FP32 matrix. No float copy of it is made."""
+def round_to_nearest(weight: Array | RowReader, grid: Grid, threads: int = 1, spare_bit: bool = False) -> Rounded:
+    """Round a BF16, FP16 or FP32 matrix. No float copy of it is made. `spare_bit` halves 8-bit codes' range."""
     outputs, inputs = weight.shape
     packed = np.empty((outputs, inputs * grid.bits // 8), np.uint8)
     scales = np.empty((outputs, grid.groups(inputs)), np.float16)
@@ -145,7 +146,7 @@ def round_to_nearest(weight: Array | RowReader, grid: Grid, threads: int = 1) ->
         stored = np.ascontiguousarray(weight[rows])
         halves, wide = stored.view(np.uint16), np.empty(scales[rows].shape, np.float32)
         halves.flags.writeable = False  # one compiled version serves every caller
-        _round_rows(halves, kind, grid.bits, grid.symmetric, packed[rows], wide, zeros[rows], sums[rows])
+        _round_rows(halves, kind, grid.bits - spare_bit, grid.symmetric, packed[rows], wide, zeros[rows], sums[rows])
         with np.errstate(over="ignore", invalid="ignore"):  # the store refuses an infinite scale, by name
             scales[rows] = wide
         return math.isfinite(largest_magnitude(stored))

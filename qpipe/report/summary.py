@@ -4,6 +4,12 @@ from qpipe.errors import Problem
 from qpipe.support import units
 from qpipe.support.files import Json
 
+_EARLIER = {
+    None: ", unverified",
+    True: ", verified by an earlier run",
+    False: ", failed verification in an earlier run",
+}
+
 
 def number(value: float | None, form: str = ".4g") -> str:
     return "n/a" if value is None else format(value, form)
@@ -16,7 +22,9 @@ def summary_rows(report: Json) -> list[tuple[str, str, str]]:
         "load": [report["source"]["family"] + (f", commit {revision[:12]}" if revision else "")],
         "calibrate": [f"{calibration['tokens']:,} tokens" if calibration.get("tokens") else "no data needed"],
         "quantize": [f"{len(report['layers'])} layers, {report['method']}"],
-        "export": [units.size(report["size_bytes"]) + (", unverified" if verify["passed"] is None else "")],
+        "export": [
+            units.size(report["size_bytes"]) + ("" if "verify" in report["stages"] else _EARLIER[verify["passed"]])
+        ],
     }
     if verify["passed"] is not None:
         results["verify"] = [

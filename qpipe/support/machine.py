@@ -53,3 +53,9 @@ def peak_memory() -> int:
     if status.exists():  # getrusage would count the parent's peak from before this program started
         return next(int(line.split()[1]) * 1024 for line in status.read_text("utf-8").splitlines() if "VmHWM" in line)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def saturates_int8() -> bool:
+    """Whether this is an x86 CPU without VNNI, which adds pairs of 8-bit products in 16 bits."""
+    info = Path("/proc/cpuinfo")
+    return platform.machine() == "x86_64" and info.exists() and "vnni" not in info.read_text("utf-8")

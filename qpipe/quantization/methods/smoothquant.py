@@ -24,7 +24,7 @@ def check(quant: QuantSettings, findings: Findings) -> None:
 
 def options(quant: QuantSettings) -> Json:
     alphas = smoothing.ALPHAS if quant.smooth_alpha is None else [quant.smooth_alpha]
-    return {"alphas": list(alphas) if quant.smoothing else []}
+    return {"alphas": list(alphas) if quant.smoothing else [], "reduce_range": quant.reduce_range}
 
 
 def needs(quant: QuantSettings) -> Needs:
@@ -50,7 +50,8 @@ def run(task: Task) -> None:
         for module in (module for module in modules if module.name in task.grids):
             folded = changed.pop(module.weight, None)
             weight = task.model.raw(module.weight) if folded is None else folded
-            rounded = round_to_nearest(weight, task.grids[module.name], task.threads)
+            narrow = task.options["reduce_range"] and module.name in inputs
+            rounded = round_to_nearest(weight, task.grids[module.name], task.threads, narrow)
             if module.name not in inputs:
                 part.add(module, rounded.weight, rounded.error)
                 continue

@@ -4,6 +4,7 @@ from qpipe.arch.spec import ModelSpec
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings, nearest
 from qpipe.quantization.grid import PER_ROW, Grid
+from qpipe.support import machine
 
 DEVICES = ("cpu", "gpu", "npu")
 ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
@@ -22,6 +23,10 @@ def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: F
     if quant.bits == 4 and size and size > 0 and (size < SMALLEST_GROUP or size % 2):
         cause = f"OpenVINO keeps 4-bit weights packed only in even groups of {SMALLEST_GROUP} or more, not {size}."
         findings.refuse(cause, "set quant.group_size=32, or remove the setting.")
+    if quant.activation_bits and not quant.reduce_range and machine.saturates_int8():
+        findings.note(
+            "this CPU has no VNNI, so 8-bit products can overflow and fail verification: set quant.reduce_range=true."
+        )
     if device != "npu":
         return
     if quant.bits == 4 and not quant.symmetric:

@@ -21,7 +21,7 @@ def check(quant: QuantSettings, findings: Findings) -> None:
 def options(quant: QuantSettings) -> Json:
     if quant.activation_bits:
         alpha = DEFAULT_ALPHA if quant.smooth_alpha is None else quant.smooth_alpha
-        return {"activations": True, "alpha": alpha if quant.smoothing else -1}
+        return {"activations": True, "alpha": alpha if quant.smoothing else -1, "reduce_range": quant.reduce_range}
     return {"activations": False, "ratio": quant.ratio, **asdict(quant.nncf)}
 
 

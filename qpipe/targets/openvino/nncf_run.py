@@ -20,6 +20,8 @@ from qpipe.targets.openvino.graph import Decoder
 from qpipe.targets.openvino.nncf_reader import GraphReader
 from qpipe.targets.openvino.scorer import feed
 
+_QUANTIZABLE = ("MatMul", "Gather", "ScaledDotProductAttention", "Multiply", "Add", "Power", "ReduceMean", "Divide")
+
 
 class _Unquantized:
     def __init__(self, model: FloatModel) -> None:
@@ -75,26 +77,18 @@ def _compress(graph: Any, task: Task, windows: list[Array]) -> Any:
 def _quantize(graph: Any, task: Task, windows: list[Array]) -> Any:
     """Only the blocks' linear layers: a FakeQuantize after the KV cache can break GenAI's paged mode."""
     spec = task.model.spec
-    kept = {module.name for module in spec.matrices() if module.name in task.grids} - {
-        spec.names.embedding,
-        spec.names.head,
-    }
-    others = [
-        node.get_friendly_name()
-        for node in graph.get_ops()
-        if node.get_type_name()
-        in ("MatMul", "Gather", "ScaledDotProductAttention", "Multiply", "Add", "Power", "ReduceMean", "Divide")
-        and node.get_friendly_name() not in kept
-    ]
+    kept = set(task.grids) - {spec.names.embedding, spec.names.head}
+    others = {node.get_friendly_name() for node in graph.get_ops() if node.get_type_name() in _QUANTIZABLE} - kept
+    overflow = OverflowFix.ENABLE if task.options["reduce_range"] else OverflowFix.DISABLE
     alphas = AdvancedSmoothQuantParameters(matmul=task.options["alpha"])
     return nncf.quantize(
         graph,
         nncf.Dataset(windows, feed),
         subset_size=len(windows),
         model_type=nncf.ModelType.TRANSFORMER,
-        ignored_scope=nncf.IgnoredScope(names=others, validate=False),
+        ignored_scope=nncf.IgnoredScope(names=sorted(others), validate=False),
         advanced_parameters=nncf.AdvancedQuantizationParameters(
-            smooth_quant_alphas=alphas, overflow_fix=OverflowFix.DISABLE, disable_bias_correction=True
+            smooth_quant_alphas=alphas, overflow_fix=overflow, disable_bias_correction=True
         ),
     )
 
