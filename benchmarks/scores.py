@@ -19,7 +19,7 @@ from qpipe.targets.openvino.scorer import Scorer, read_graph
 @torch.no_grad()
 def source_logits(source: Path, windows: Array) -> list[Array]:
     """From transformers' whole model in float32, not from qpipe's streaming pass."""
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, use_kernels=False).eval()
     return [model(torch.tensor(window)[None]).logits[0].numpy() for window in windows]
 
 

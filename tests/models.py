@@ -118,5 +118,5 @@ def edit_json(path, **changes):
 def transformers_logits(folder, tokens):
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False).eval()
     return model(torch.tensor(tokens)[None]).logits[0].numpy()

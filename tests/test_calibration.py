@@ -126,7 +126,7 @@ def test_statistics_are_transformers_own_with_each_layers_mask(tmp_path):
     kinds = ["sliding_attention", "full_attention"]
     model = make_model(tmp_path / "m", model_type="mistral", head_dim=16, sliding_window=8, layer_types=kinds)
     folder = Build(model, *W8A8, until="calibrate").root / "calibrate"
-    whole, seen = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), []
+    whole, seen = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32, use_kernels=False), []
     whole.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
     whole(torch.tensor(map_file(folder / "tokens.safetensors")["tokens"]))
     expected = [seen[0].amin((0, 1)), seen[0].amax((0, 1)), seen[0][:, 1:].square().mean((0, 1))]

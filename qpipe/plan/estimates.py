@@ -5,8 +5,8 @@ from qpipe.quantization.grid import BACKUP
 from qpipe.quantization.methods import Cost
 
 _FLOPS_A_THREAD = 1.0e11
-_HASHED_A_SECOND = 1.5e9  # bytes a thread
-_WRITTEN_A_SECOND = 4e8  # written, hashed and copied
+_HASHED_A_SECOND = 8e8  # bytes a thread
+_WRITTEN_A_SECOND = 2.5e8  # written and hashed
 _TORCH_MEMORY = 0.6e9
 
 
