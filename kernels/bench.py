@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -15,10 +16,20 @@ from torch import Tensor
 from torch.nn.functional import linear, silu
 
 from qpipe.errors import DONE, NOT_VERIFIED, Problem, QpipeError, refusal
-from qpipe.kernels.checks import DEVICE, TOLERANCES, error_of, random_packed, random_rows, random_scaled, run_checks
+from qpipe.kernels.checks import (
+    DEVICE,
+    TOLERANCES,
+    error_of,
+    matmul_checks,
+    random_packed,
+    random_rows,
+    random_scaled,
+    run_checks,
+)
 from qpipe.kernels.device import ADA, INTERPRETED, require, supports
 from qpipe.kernels.gate_up import fuse, gate_up, gate_up_reference
 from qpipe.kernels.scaled import scaled_matmul, scaled_matmul_reference
+from qpipe.kernels.solver_checks import solver_checks, solver_timings
 from qpipe.kernels.timing import cache_bytes, capture, replay_times
 from qpipe.kernels.weight_only import matmul, matmul_reference
 
@@ -161,6 +172,19 @@ def table(rows: int, timings: dict[str, dict[str, Timing]]) -> Iterator[str]:
         yield f"{shape:12}" + "".join(f"{row[name]:9.1f}{row['fp16'] / row[name]:5.2f}" for name in names)
 
 
+def call_from_python(name: str) -> float:
+    """Microseconds a call with no CUDA graph, on a layer so small that only the launch counts."""
+    layer = CONTENDERS[name](*SHAPES["k, v"], False)
+    x, samples = random_rows(1, SHAPES["k, v"][1], layer.dtype), []
+    for _ in range(ROUNDS):
+        start = time.perf_counter()
+        for _ in range(100):
+            layer.run(x)
+        torch.cuda.synchronize()
+        samples.append((time.perf_counter() - start) * 1e6 / 100)
+    return median(samples)
+
+
 def main(words: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m qpipe.kernels.bench", description=__doc__)
     parser.add_argument("--only", choices=["check", "time"], help="do one of the two parts")
@@ -180,7 +204,7 @@ def main(words: list[str] | None = None) -> int:
         require(DEVICE)
         card = "Triton's interpreter" if INTERPRETED else torch.cuda.get_device_name()
         print(setup := f"{card}, torch {torch.__version__}, triton {triton.__version__}", flush=True)
-        if options.only != "time" and not run_checks():
+        if options.only != "time" and not run_checks([*matmul_checks(), *solver_checks()]):
             return NOT_VERIFIED
         if options.only != "check":
             _benchmark(setup, options.rows, options.kernels or list(CONTENDERS), options.json)
@@ -199,6 +223,9 @@ def _benchmark(setup: str, row_counts: list[int], wanted: list[str], path: Path 
     results = measure(row_counts, contenders)
     for rows, timings in results.items():
         print(*table(rows, timings), sep="\n")
+    calls = ", ".join(f"{name} {call_from_python(name):.0f}" for name in contenders)
+    print(f"\nmicroseconds a call from Python: {calls}")
+    print(*solver_timings(), sep="\n")
     if path:
         path.write_text(json.dumps({"setup": setup, "microseconds": results}, default=asdict, indent=1) + "\n")
 

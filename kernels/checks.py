@@ -227,13 +227,12 @@ def tiles_of(table: dict[int, tuple[Tile, ...]]) -> list[Tile]:
     return list(dict.fromkeys(tile for tiles in table.values() for tile in tiles))
 
 
-def all_checks() -> list[Check]:
+def matmul_checks() -> list[Check]:
     return [*weight_only_checks(), *tile_checks(), *scaled_checks(), *(() if INTERPRETED else gpu_checks())]
 
 
-def run_checks() -> bool:
+def run_checks(checks: list[Check]) -> bool:
     """Print what fails and a count. True when all pass."""
-    checks = all_checks()
     faults = [fault for check in checks if (fault := check.run())]
     print(*faults, f"{len(checks) - len(faults)} of {len(checks)} checks passed", sep="\n", flush=True)
     return not faults

@@ -1,5 +1,7 @@
 """Where the kernels run: on a CUDA device, or on the CPU in Triton's interpreter."""
 
+from functools import cache
+
 import torch
 import triton
 from torch import Tensor
@@ -12,6 +14,7 @@ HALF_TYPES = (torch.float16, torch.bfloat16)
 AMPERE, ADA = (8, 0), (8, 9)
 
 
+@cache
 def supports(device: torch.device, capability: tuple[int, int] = AMPERE) -> bool:
     return INTERPRETED or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= capability)
 

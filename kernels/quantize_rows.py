@@ -16,7 +16,7 @@ SMALLEST_PEAK = tl.constexpr(1e-30)  # gives a row of zeros a scale that can div
 
 
 @triton.jit
-def _round_even(x: tl.tensor) -> tl.tensor:
+def round_even(x: tl.tensor) -> tl.tensor:
     return (x + 12582912.0) - 12582912.0  # 1.5 * 2 ** 23, where float32 has steps of 1
 
 
@@ -24,7 +24,7 @@ def _round_even(x: tl.tensor) -> tl.tensor:
 def _to_fp8(x: tl.tensor) -> tl.tensor:
     if INTERPRETED:  # its cast rounds wrongly, so make the bits
         exponent = tl.maximum(tl.abs(x).to(tl.int32, bitcast=True) >> 23, 121)  # 121: the smallest normal e4m3
-        steps = _round_even(tl.abs(x) * ((257 - exponent) << 23).to(tl.float32, bitcast=True)).to(tl.int32)
+        steps = round_even(tl.abs(x) * ((257 - exponent) << 23).to(tl.float32, bitcast=True)).to(tl.int32)
         sign = (x.to(tl.int32, bitcast=True) >> 24) & 128
         codes = (sign | ((exponent - 121) * 8 + steps)).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
     else:
@@ -60,7 +60,7 @@ def _quantize_rows(
         inside = start + column < INPUTS
         values = tl.load(x + offset + start + column, mask=inside, other=0.0).to(tl.float32)
         steps = tl.clamp(values * inverse, LOWEST, HIGHEST)
-        rounded = _round_even(steps).to(tl.int8) if codes.dtype.element_ty == tl.int8 else _to_fp8(steps)
+        rounded = round_even(steps).to(tl.int8) if codes.dtype.element_ty == tl.int8 else _to_fp8(steps)
         tl.store(codes + offset + start + column, rounded, mask=inside)
 
 

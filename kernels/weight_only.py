@@ -15,10 +15,10 @@ from qpipe.kernels.packing import CHUNK, PackedWeight, dequantize
 # The tiles to time, by the most rows that they serve. One that reads several chunks in a step is the GEMV's. The first
 # of each list also runs untimed, so it fits the 99 KB of shared memory that every supported GPU has.
 TILES: dict[int, tuple[Tile, ...]] = {
-    1: (Tile(1, 16, 1024, 8, 3), Tile(1, 32, 512, 4, 3)),
-    16: (Tile(16, 32, 512, 4, 3),),
-    128: (Tile(32, 64, 128, 4, 4),),
-    2048: (Tile(64, 64, 128, 4, 3), Tile(128, 128, 128, 8, 4)),
+    1: (Tile(1, 16, 1024, 8, 3), Tile(1, 32, 512, 4, 4), Tile(1, 16, 2048, 16, 3)),
+    16: (Tile(16, 32, 512, 4, 3), Tile(16, 16, 512, 4, 3)),
+    128: (Tile(64, 64, 128, 4, 4), Tile(16, 32, 512, 4, 3)),
+    2048: (Tile(64, 64, 128, 4, 4), Tile(128, 128, 128, 8, 4), Tile(256, 128, 128, 8, 3)),
 }
 
 

@@ -18,6 +18,7 @@ from qpipe.kernels.gate_up import fuse, gate_up_reference
 from qpipe.kernels.packing import dequantize, pack
 from qpipe.kernels.quantize_rows import quantize_rows, quantize_rows_reference
 from qpipe.kernels.scaled import scaled_matmul, scaled_matmul_reference, scaled_weight
+from qpipe.kernels.solver_checks import solver_checks
 from qpipe.kernels.weight_only import matmul, matmul_reference
 
 ROOT = Path(__file__).parent.parent
@@ -52,7 +53,7 @@ def test_every_kernel_equals_its_reference_in_the_interpreter():
 
 
 @needs_gpu
-@pytest.mark.parametrize("check", checks.all_checks() if GPU else [], ids=lambda check: check.name)
+@pytest.mark.parametrize("check", [*checks.matmul_checks(), *solver_checks()] if GPU else [], ids=lambda check: check.name)
 def test_every_kernel_equals_its_reference_on_the_gpu(check):
     assert check.run() is None
 
@@ -60,7 +61,8 @@ def test_every_kernel_equals_its_reference_on_the_gpu(check):
 @pytest.mark.parametrize("found", [[1.0, 2.1], [1.0, float("nan")], [[1.0, 2.0]]])
 def test_a_wrong_result_fails_the_command(found, monkeypatch, capsys):
     wrong = checks.Check("planted", lambda: checks.error_of(torch.tensor(found), torch.tensor([1.0, 2.0])), 0.02)
-    monkeypatch.setattr(checks, "all_checks", lambda: [wrong])
+    monkeypatch.setattr(bench, "matmul_checks", lambda: [wrong])
+    monkeypatch.setattr(bench, "solver_checks", list)
     monkeypatch.setattr(bench, "INTERPRETED", True)
     monkeypatch.setattr(bench, "require", lambda device: None)
     assert bench.main(["--only", "check"]) == NOT_VERIFIED
