@@ -1,4 +1,4 @@
-"""The same recipe built by qpipe and by optimum-intel, each from an empty cache."""
+"""Builds by qpipe and by its peers, each from an empty cache."""
 
 import shutil
 import sys
@@ -28,35 +28,34 @@ class Built:
 
     @property
     def weight_bytes(self) -> int:
-        return (self.folder / "openvino_model.bin").stat().st_size
+        files = [*self.folder.glob("openvino_model.bin"), *self.folder.glob("*.safetensors")]
+        return sum(path.stat().st_size for path in files)
 
 
-def qpipe_command(source: Path, recipe: str, folder: Path, *words: str) -> list[str]:
-    return [
-        sys.executable,
-        "-m",
-        "qpipe",
-        f"model={source}",
-        *RECIPES[recipe][0].split(),
-        f"output={folder / 'build'}",
-        *words,
-    ]
+def qpipe_command(source: Path, folder: Path, *words: str) -> list[str]:
+    return [sys.executable, "-m", "qpipe", f"model={source}", f"output={folder / 'build'}", *words]
 
 
-def build_with_qpipe(source: Path, recipe: str, folder: Path, *words: str) -> Built:
+def build_with_qpipe(source: Path, folder: Path, *words: str) -> Built:
     shutil.rmtree(folder, ignore_errors=True)
-    usage = measure(
-        qpipe_command(source, recipe, folder, *words, "until=export"), folder, QPIPE_CACHE=str(folder / "cache")
-    )
+    usage = measure(qpipe_command(source, folder, *words, "until=export"), folder, QPIPE_CACHE=str(folder / "cache"))
     return Built(folder / "build" / "model", usage)
 
 
-def build_with_optimum(source: Path, recipe: str, folder: Path, work: Path, windows: Path | None = None) -> Built:
+def build_with_script(peer: str, folder: Path, work: Path, *arguments: str | Path) -> Built:
+    """Through the peer's script in peers/, whose last argument is the output."""
     shutil.rmtree(folder, ignore_errors=True)
-    programs, flags = peer_programs("optimum-intel", work), RECIPES[recipe][1]
-    if flags:
-        export = ["export", "openvino", "-m", str(source), "--task", "text-generation-with-past", *flags.split()]
-        command = [str(programs / "optimum-cli"), *export]
-    else:
-        command = [str(programs / "python"), str(PEERS / "optimum_w8a8.py"), str(source), str(windows)]
-    return Built(folder / "build", measure([*command, str(folder / "build")], folder))
+    script = PEERS / f"run_{peer.removesuffix('-intel').replace('-', '_')}.py"
+    command = [peer_programs(peer, work) / "python", script, *arguments, folder / "build"]
+    usage = measure([str(word) for word in command], folder)
+    return Built(next((folder / "build").rglob("config.json")).parent, usage)  # AutoRound adds a folder
+
+
+def build_with_optimum(source: Path, recipe: str, folder: Path, work: Path) -> Built:
+    flags = RECIPES[recipe][1]
+    if flags is None:
+        return build_with_script("optimum-intel", folder, work, "w8a8", source, work / "windows.json")
+    shutil.rmtree(folder, ignore_errors=True)
+    export = ["export", "openvino", "-m", str(source), "--task", "text-generation-with-past", *flags.split()]
+    command = [str(peer_programs("optimum-intel", work) / "optimum-cli"), *export, str(folder / "build")]
+    return Built(folder / "build", measure(command, folder))

@@ -1,6 +1,7 @@
 """Error and decoding speed, by one method for every tool's build."""
 
 import statistics
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import openvino as ov
 import torch
 from transformers import AutoModelForCausalLM
 
+from benchmarks.unpacking import unpacked
 from qpipe.checkpoint.tensors import Array
 from qpipe.runtime.scoring import Scores
 from qpipe.support import machine
@@ -17,16 +19,25 @@ from qpipe.targets.openvino.scorer import Scorer, read_graph
 
 
 @torch.no_grad()
-def source_logits(source: Path, windows: Array) -> list[Array]:
+def source_logits(source: Path, windows: Array, replaced: dict[str, torch.Tensor] | None = None) -> list[Array]:
     """From transformers' whole model in float32, not from qpipe's streaming pass."""
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, use_kernels=False).eval()
+    if replaced is not None:
+        for name, parameter in model.named_parameters():
+            parameter.copy_(replaced[name])
     return [model(torch.tensor(window)[None]).logits[0].numpy() for window in windows]
 
 
-def score(build: Path, windows: Array, expected: list[Array]) -> Json:
-    scores, scorer = Scores(), Scorer(read_graph(build), machine.cores(), EXACT)
-    for window, logits in zip(windows, expected, strict=True):
-        scores.add(window, logits, scorer(window))
+def score(build: Path, windows: Array, expected: list[Array], source: Path) -> Json:
+    """An OpenVINO build runs in OpenVINO. A packed checkpoint is unpacked into the source's float32 model."""
+    found: Iterable[Array]
+    if (build / "openvino_model.xml").exists():
+        found = map(Scorer(read_graph(build), machine.cores(), EXACT), windows)
+    else:
+        found = source_logits(source, windows, unpacked(build))
+    scores = Scores()
+    for window, logits, own in zip(windows, expected, found, strict=True):
+        scores.add(window, logits, own)
     return scores.summary()
 
 

@@ -7,7 +7,7 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn,
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if _HAS_ONEDNN and inputs.is_cpu:
+    if _HAS_ONEDNN and inputs.is_cpu and not inputs.requires_grad:
         return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return nn.functional.linear(inputs, weight, bias)
 

@@ -11,6 +11,21 @@ LINEAR_ROLES = ("query", "key", "value", "attention_out", "gate", "up", "down")
 
 
 @dataclass(frozen=True)
+class Sublayer:
+    """Roles of one half of a block: stream += writer(f(readers(norm(stream))))."""
+
+    norm: str
+    readers: tuple[str, ...]
+    writer: str
+
+
+SUBLAYERS = (
+    Sublayer("attention_norm", ("query", "key", "value"), "attention_out"),
+    Sublayer("mlp_norm", ("gate", "up"), "down"),
+)
+
+
+@dataclass(frozen=True)
 class Module:
     """A module with a weight. `shape` is (outputs, inputs), or (width,) for a norm."""
 

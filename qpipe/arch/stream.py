@@ -3,9 +3,9 @@
 Everything runs in float32 whatever the stored type: every CPU has it, and BF16 activations cannot overflow it.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from qpipe.arch.linear import linear, use_fast_linears
 from qpipe.arch.model import FloatModel
+from qpipe.arch.spec import Sublayer
 from qpipe.checkpoint.tensors import Array
 from qpipe.errors import one_line, refusal
 from qpipe.support.files import read_json
@@ -28,8 +29,8 @@ class Weights(Protocol):
 class Stream:
     """A model on the meta device. Only the block in use holds weights, taken from `weights`."""
 
-    def __init__(self, source: FloatModel, weights: Weights | None = None) -> None:
-        self.spec, self.weights = source.spec, weights or source
+    def __init__(self, source: FloatModel, weights: Weights | None = None, device: torch.device | str = "cpu") -> None:
+        self.spec, self.weights, self.device = source.spec, weights or source, device
         stored = read_json(source.side_files / "config.json")
         # Token ids take no part in the maths, and transformers rejects some that checkpoints have.
         kept = {key: value for key, value in stored.items() if key not in _NOT_MATHS and not key.endswith("_token_id")}
@@ -39,7 +40,7 @@ class Stream:
                 self._model = AutoModelForCausalLM.from_config(self._config, attn_implementation="sdpa").eval()
         except Exception as error:
             raise refusal(f"transformers rejects config.json: {one_line(error)}", "correct the file.") from None
-        use_fast_linears(self._model)
+        use_fast_linears(self._model.requires_grad_(False))
 
     def embed(self, tokens: Array) -> Tensor:
         """[windows, length] -> [windows, length, hidden]"""
@@ -48,14 +49,13 @@ class Stream:
 
     @contextmanager
     def block(self, index: int, length: int) -> Iterator["Block"]:
-        with self._filled(self.spec.block_name(index)) as layer:
+        with self.filled(self.spec.block_name(index)) as layer:
             rotary = type(self._model.get_submodule(self.spec.names.rotary))(self._config)
-            roles = {role: layer.get_submodule(name) for role, name in self.spec.names.modules.items()}
-            yield Block(layer, roles, rotary, length, self.spec.windows[index])
+            yield Block(layer, self.spec.names.modules, rotary, length, self.spec.windows[index])
 
     @torch.no_grad()
     def final_norm(self, hidden: Tensor) -> Tensor:
-        with self._filled(self.spec.final_norm.name) as norm:
+        with self.filled(self.spec.final_norm.name) as norm:
             return norm(hidden)
 
     def logits(self, normed: Tensor) -> Tensor:
@@ -67,11 +67,11 @@ class Stream:
         return logits
 
     @contextmanager
-    def _filled(self, name: str) -> Iterator[nn.Module]:
+    def filled(self, name: str) -> Iterator[nn.Module]:
         module = self._model.get_submodule(name)
         empty = module.state_dict()
         module.load_state_dict(
-            {key: torch.from_numpy(self.weights.floats(f"{name}.{key}")) for key in empty}, assign=True
+            {key: torch.from_numpy(self.weights.floats(f"{name}.{key}")).to(self.device) for key in empty}, assign=True
         )
         try:
             yield module
@@ -83,17 +83,34 @@ class Block:
     """One decoder layer with its own mask and positions. It keeps no KV cache, so calls are independent."""
 
     def __init__(
-        self, layer: nn.Module, roles: dict[str, nn.Module], rotary: nn.Module, length: int, window: int | None
+        self, layer: nn.Module, names: dict[str, str], rotary: nn.Module, length: int, window: int | None
     ) -> None:
-        self.layer, self.roles = layer, roles
-        positions = torch.arange(length)
-        self._angles = rotary(torch.zeros(1), positions[None])
-        self._mask = None  # plain causal
+        self.layer, self._names = layer, names
+        self.roles: dict[str, Any] = {role: layer.get_submodule(name) for role, name in names.items()}
+        positions, device = torch.arange(length), next(layer.parameters()).device
+        angles = tuple(part.to(device) for part in rotary(torch.zeros(1), positions[None]))
+        mask = None  # plain causal
         if window is not None and window < length:
             behind = positions[:, None] - positions[None, :]
-            self._mask = ((behind >= 0) & (behind < window))[None, None]
+            mask = ((behind >= 0) & (behind < window))[None, None].to(device)
+        self._context = {"attention_mask": mask, "position_embeddings": angles}
 
-    @torch.no_grad()
     def __call__(self, hidden: Tensor) -> Tensor:
         """[length, hidden] -> [length, hidden]"""
-        return self.layer(hidden[None], attention_mask=self._mask, position_embeddings=self._angles, use_cache=False)[0]
+        return self.layer(hidden[None], **self._context, use_cache=False)[0]
+
+    @contextmanager
+    def inside(self, sublayer: Sublayer) -> Iterator[Callable[[Tensor], Tensor]]:
+        """A function from a window of the stream to the inputs of the sublayer's writer."""
+        path, _, name = self._names[sublayer.writer].rpartition(".")
+        module, norm = self.layer.get_submodule(path), self.roles[sublayer.norm]
+
+        def until_writer(hidden: Tensor) -> Tensor:
+            normed = norm(hidden[None])
+            return (module(normed, **self._context)[0] if "query" in sublayer.readers else module(normed))[0]
+
+        setattr(module, name, nn.Identity())
+        try:
+            yield until_writer
+        finally:
+            setattr(module, name, self.roles[sublayer.writer])

@@ -38,21 +38,42 @@ class NncfSettings:
 
 
 @dataclass(frozen=True)
+class SolverSettings:
+    """For quant.method=corrected, gptq and awq. null is the method's own choice."""
+
+    feedback: bool | None = setting(None, "later columns make up for the rounding of earlier ones")
+    correction: float | None = setting(
+        None, "share of the windows that the float model runs", choices=(0, 0.25, 0.5, 1)
+    )
+    search: bool | None = setting(None, "each group tries several scales")
+    balance: bool | None = setting(None, "channel scales, folded into the layer before")
+    weighting: bool | None = setting(None, "tokens with huge activations count for less")
+    device: str = setting("auto", "where it computes; auto: a GPU if there is one", choices=("auto", "cpu", "cuda"))
+
+
+@dataclass(frozen=True)
 class QuantSettings:
     name: str = setting("", "the recipe's name in the output folder and the report")
-    method: str = setting("auto", "the solver: auto, rtn, smoothquant or nncf")
+    method: str = setting("auto", "the solver: auto, corrected, gptq, awq, rtn, smoothquant or nncf")
     bits: int | None = setting(None, "bits a weight; null keeps floats", choices=(4, 8))
     symmetric: bool = setting(False, "no zero points")
     group_size: int | None = setting(None, "inputs that share a scale; -1: a whole row; null: 128 or what fits", low=-1)
     ratio: float = setting(1.0, "share of the weights at 4 bits; the rest get 8", low=0, high=1)
     all_layers: bool = setting(False, "take the embedding and the head to 4 bits too")
+    bits_per_weight: float | None = setting(None, "mix precisions to this mean, scales included", low=1, high=32)
+    max_size: str | None = setting(None, "mix precisions so that the build fits this size, such as 4GB")
     ignored: tuple[str, ...] = setting((), "layers that stay float: names, globs, or re:REGEX")
     activation_bits: int | None = setting(None, "bits for the inputs of the blocks' linear layers", choices=(8,))
     smoothing: bool = setting(True, "move activation outliers into the weights (SmoothQuant)")
     smooth_alpha: float | None = setting(None, "SmoothQuant's strength; null: the method's choice", low=0, high=1)
     reduce_range: bool = setting(False, "W8A8 with 7-bit weights, for x86 CPUs without VNNI")
     max_kl: float = setting(1.0, "the recipe's own quality limit, used where verify.max_kl is null", low=0)
+    solver: SolverSettings = field(default_factory=SolverSettings)
     nncf: NncfSettings = field(default_factory=NncfSettings)
+
+    @property
+    def has_budget(self) -> bool:
+        return self.bits_per_weight is not None or self.max_size is not None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from qpipe.executor.outputs import listed_hashes
 from qpipe.quantization.grid import Grid
 from qpipe.quantization.store import read_layers
 from qpipe.report.folder import FORMAT_VERSION, MODEL, PRODUCER
+from qpipe.report.solver import solver_notes
 from qpipe.support import machine
 from qpipe.support.files import Json, read_json
 
@@ -23,9 +24,11 @@ def collect_report(job: JobFolder, seconds: dict[str, float]) -> Json:
         return {key: value for key, value in result.items() if key != "format_version"}
 
     calibration, verify = stored("calibrate", "calibration.json"), stored("verify", "verify.json")
+    layers = read_layers(job.output("quantize")) if "quantize" in seconds else {}
     notes = [
         *facts["notes"],
         *(f"calibration: {note}" for note in calibration.pop("notes", [])),
+        *solver_notes(layers),
         *verify.pop("notes", []),
     ]
     if calibration.get("tokens"):
@@ -39,7 +42,6 @@ def collect_report(job: JobFolder, seconds: dict[str, float]) -> Json:
         name.removeprefix(f"{MODEL}/"): {"bytes": (job.output("export") / name).stat().st_size, "md5": value}
         for name, value in (listed_hashes(job.output("export")) if "export" in seconds else {}).items()
     }
-    layers = read_layers(job.output("quantize")) if "quantize" in seconds else {}
     return {
         "format_version": FORMAT_VERSION,
         "producer": PRODUCER,

@@ -1,16 +1,18 @@
-"""Size, time and memory from the shapes. The rates were measured on two AVX-512 cores."""
+"""Size, time and memory from the shapes. The rates were measured on two cores of a server."""
 
 from qpipe.plan.types import Plan
 from qpipe.quantization.grid import BACKUP
 from qpipe.quantization.methods import Cost
+from qpipe.support import machine
 
-_FLOPS_A_THREAD = 1.0e11
 _HASHED_A_SECOND = 8e8  # bytes a thread
 _WRITTEN_A_SECOND = 2.5e8  # written and hashed
 _TORCH_MEMORY = 0.6e9
 
 
 def quantized_size(plan: Plan) -> float:
+    if plan.budget:
+        return plan.budget.size
     total, ratio = 0.0, plan.settings.quant.ratio
     for module in plan.spec.matrices():
         if grid := plan.grids.get(module.name):
@@ -26,7 +28,7 @@ def weights_size(plan: Plan) -> float:
 
 def stage_costs(plan: Plan) -> dict[str, Cost]:
     spec, quant, size, timing = plan.spec, plan.settings.quant, weights_size(plan), plan.settings.benchmark
-    a_token = 2 * spec.parameters / (_FLOPS_A_THREAD * plan.threads)  # seconds in a prompt
+    a_token = 2 * spec.parameters / (machine.flops_a_thread() * plan.threads)  # seconds in a prompt
     decoding = size / 1.3e10  # seconds a generated token: memory bound
     block, scoring = 4 * spec.block_parameters, plan.scoring
 

@@ -13,15 +13,17 @@ DEFAULT_GROUP_SIZES = (128, 64, 32, 16, 8, PER_ROW)  # the first that fits; runt
 
 
 def assign_grids(spec: ModelSpec, quant: QuantSettings, findings: Findings) -> dict[str, Grid]:
-    """By module name. A matrix that is absent stays float."""
+    """By module name. A matrix that is absent stays float. Under a budget these are the smallest choices."""
     if quant.bits is None:
         return {}
     ignored = _ignored(spec, quant.ignored, findings)
     kept = [module for module in spec.matrices() if module.name not in ignored]
     if quant.bits == 8:
         return {module.name: Grid(8, quant.symmetric) for module in kept}
-    low = [module for module in kept if quant.all_layers or module.role not in ("embedding", "head")]
-    grid = Grid(quant.bits, quant.symmetric, _group_size(low, quant.group_size, findings))
+    everywhere = quant.all_layers or quant.has_budget
+    low = [module for module in kept if everywhere or module.role not in ("embedding", "head")]
+    asked = quant.group_size or (PER_ROW if quant.has_budget else None)
+    grid = Grid(quant.bits, quant.symmetric, _group_size(low, asked, findings))
     return {module.name: BACKUP for module in kept} | {module.name: grid for module in low}
 
 

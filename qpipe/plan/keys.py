@@ -68,7 +68,7 @@ def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
     def quantize() -> Json:
         grids = {name: asdict(grid) for name, grid in plan.grids.items()}
         solver = {"method": method.__name__, "options": method.options(settings.quant)}
-        return {**_header(*method.LIBRARIES), **solver, "grids": grids}
+        return {**_header(*method.LIBRARIES), **solver, "grids": grids, "budget": plan.budget and asdict(plan.budget)}
 
     def export() -> Json:
         return {**_header(*_TOKENIZING, *plan.target.LIBRARIES), **target}

@@ -14,6 +14,7 @@ from qpipe.config.mapping import Mapping
 from qpipe.config.schema import STAGES, CalibSettings, Settings
 from qpipe.errors import Findings
 from qpipe.plan import texts
+from qpipe.plan.budget import plan_budget
 from qpipe.plan.grids import assign_grids
 from qpipe.plan.output import check_output, check_writable, output_folder
 from qpipe.plan.recipe import check_recipe, choose_method
@@ -59,6 +60,11 @@ def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Es
         if solver := attempt(lambda: choose_method(quant, target)):
             solver[1].check(quant, findings)
 
+    budget = None
+    if source and spec and tensors and target and quant.has_budget and quant.bits == 4:
+        other_bytes = target.other_bytes(spec, [source.folder / name for name in source.side_files])
+        budget = plan_budget(spec, tensors, quant, list(grids), target.BUDGET_GROUPS, other_bytes, findings)
+
     calibration_plan = scoring_plan = None
     if solver and solver[1].needs(quant) == "nothing":
         if settings.calib != CalibSettings():
@@ -79,9 +85,8 @@ def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Es
         findings.raise_problems()
     assert source and spec and tensors and target and solver and scoring_plan
     threads = settings.threads or machine.cores()
-    plan = Plan(
-        settings, source, spec, tensors, target, *solver, grids, calibration_plan, scoring_plan, output, threads
-    )
+    texts_planned = calibration_plan, scoring_plan
+    plan = Plan(settings, source, spec, tensors, target, *solver, grids, *texts_planned, output, threads, budget)
     estimates = check_resources(plan, findings)
     findings.raise_problems()
     return replace(plan, notes=tuple(findings.notes)), estimates

@@ -1,22 +1,29 @@
 """Which settings a recipe reads, and which method solves it."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import reduce
 from typing import Any
 
-from qpipe.config.schema import CalibSettings, QuantSettings, Settings
+from qpipe.config.schema import CalibSettings, QuantSettings, Settings, SolverSettings
 from qpipe.errors import Findings, nearest, refusal
 from qpipe.quantization.grid import PER_ROW
 from qpipe.quantization.methods import Method, load_method, method_modules
 from qpipe.targets import Target, load_target
 
 _NNCF_KEYS = ("nncf.awq", "nncf.scale_estimation", "nncf.gptq")
+_SOLVER_KEYS = tuple(f"solver.{field.name}" for field in fields(SolverSettings))
+_BUDGET_KEYS = ("bits_per_weight", "max_size")
+_SOLVERS = ("corrected", "gptq", "awq")
+
+
+def _method_name(quant: QuantSettings) -> str:
+    if quant.method != "auto":
+        return quant.method
+    return "smoothquant" if quant.activation_bits else "corrected" if quant.bits and quant.bits <= 4 else "rtn"
 
 
 def choose_method(quant: QuantSettings, target: Target) -> tuple[str, Method]:
-    modules, name = method_modules() | target.METHODS, quant.method
-    if name == "auto":
-        name = "smoothquant" if quant.activation_bits else "rtn"
+    modules, name = method_modules() | target.METHODS, _method_name(quant)
     if name not in modules:
         names = ["auto", *sorted(modules)]
         cause = f"quant.method={name} is not one of: {', '.join(names)}."
@@ -33,8 +40,13 @@ def _unread(quant: QuantSettings) -> dict[str, str]:
     reasons: dict[str, str] = {}
     if quant.method != "nncf":
         reasons |= dict.fromkeys(_NNCF_KEYS, "it is an option of quant.method=nncf")
+    if _method_name(quant) not in _SOLVERS:
+        reasons |= dict.fromkeys((*_SOLVER_KEYS, *_BUDGET_KEYS), "it is for quant.method=corrected, gptq and awq")
+    elif quant.has_budget:
+        reasons |= dict.fromkeys(("ratio", "all_layers"), "a budget chooses every layer's precision")
     if quant.bits == 8:
-        keys = ("ratio", "all_layers", *_NNCF_KEYS, *(() if quant.group_size == PER_ROW else ("group_size",)))
+        groups = () if quant.group_size == PER_ROW else ("group_size",)
+        keys = ("ratio", "all_layers", *_NNCF_KEYS, *_BUDGET_KEYS, *groups)
         reasons |= dict.fromkeys(keys, f"quant={quant.name} has 8 bits and one scale a row in every layer")
     if not quant.smoothing:
         reasons["smooth_alpha"] = "quant.smoothing is false"
@@ -43,7 +55,7 @@ def _unread(quant: QuantSettings) -> dict[str, str]:
             ("smoothing", "smooth_alpha", "reduce_range"), f"quant={quant.name} keeps activations float"
         )
     if quant.bits is None:
-        keys = ("symmetric", "group_size", "ratio", "all_layers", "ignored", *_NNCF_KEYS)
+        keys = ("symmetric", "group_size", "ratio", "all_layers", "ignored", *_NNCF_KEYS, *_BUDGET_KEYS)
         reasons |= dict.fromkeys(keys, f"quant={quant.name} keeps every weight float")
     return {key: reason for key, reason in reasons.items() if _value(quant, key) != _value(QuantSettings(), key)}
 
@@ -54,6 +66,8 @@ def check_recipe(quant: QuantSettings, findings: Findings) -> None:
         findings.refuse(f"quant.{key} cannot apply: {reason}.", f"remove quant.{key}, or {other}.")
     if quant.activation_bits and not (quant.bits == 8 and quant.symmetric):
         findings.refuse("8-bit activations need symmetric 8-bit weights.", "set quant.bits=8 quant.symmetric=true.")
+    if quant.bits_per_weight is not None and quant.max_size is not None:
+        findings.refuse("quant.bits_per_weight and quant.max_size are two budgets.", "remove one of them.")
     if quant.group_size == 0:
         findings.refuse("quant.group_size=0 is no size.", "set a positive size, or -1 for one scale a row.")
 

@@ -8,6 +8,7 @@ from qpipe.arch.spec import ModelSpec
 from qpipe.calibration.sources import TextSource
 from qpipe.checkpoint.source import Source
 from qpipe.config.schema import Settings
+from qpipe.quantization.budget import Budget
 from qpipe.quantization.grid import Grid
 from qpipe.quantization.methods import Method
 from qpipe.targets import Target
@@ -38,6 +39,7 @@ class Plan:
     scoring: Text
     output: Path
     threads: int
+    budget: Budget | None = None
     notes: tuple[str, ...] = ()
 
     @property

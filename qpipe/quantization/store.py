@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -15,11 +16,16 @@ from qpipe.arch.model import FloatModel
 from qpipe.arch.spec import Module
 from qpipe.checkpoint.saving import read_facts, save_tensors
 from qpipe.checkpoint.tensors import Array, TensorInfo, map_tensor, read_header, to_float32
-from qpipe.errors import refusal
+from qpipe.errors import Refusal, refusal
 from qpipe.quantization.grid import Grid, Quantized
 from qpipe.support.files import Json
 
 ACTIVATION_LEVELS = 256
+
+
+def too_large(module: Module) -> Refusal:
+    cause = f"{module.weight} has values too large for FP16 scales."
+    return refusal(cause, f"keep it float with quant.ignored=[{module.name}].")
 
 
 @dataclass
@@ -29,10 +35,9 @@ class Part:
     tensors: dict[str, Array] = field(default_factory=dict)
     layers: dict[str, Json] = field(default_factory=dict)
 
-    def add(self, module: Module, weight: Quantized, error: float, **facts: float) -> None:
+    def add(self, module: Module, weight: Quantized, error: float, **facts: Any) -> None:
         if not np.isfinite(weight.scales).all():
-            cause = f"{module.weight} has values too large for FP16 scales."
-            raise refusal(cause, f"keep it float with quant.ignored=[{module.name}].")
+            raise too_large(module)
         self.tensors |= {f"{module.name}.codes": weight.codes, f"{module.name}.scales": weight.scales}
         if weight.zeros is not None:
             self.tensors[f"{module.name}.zeros"] = weight.zeros

@@ -5,6 +5,7 @@ from typing import Any
 
 import jinja2
 
+from qpipe.report.solver import choices
 from qpipe.report.summary import summary_rows, verdict_problems
 from qpipe.support.files import Json
 
@@ -16,4 +17,6 @@ def render(template: str, **values: Any) -> str:
 
 
 def build_page(report: Json) -> str:
-    return render("build.html", report=report, rows=summary_rows(report), problems=verdict_problems(report))
+    return render(
+        "build.html", report=report, rows=summary_rows(report), problems=verdict_problems(report), choices=choices
+    )

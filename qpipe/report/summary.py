@@ -1,5 +1,7 @@
 """A report's figures in words, for the terminal and the page alike."""
 
+from collections import Counter
+
 from qpipe.errors import Problem
 from qpipe.support import units
 from qpipe.support.files import Json
@@ -15,13 +17,19 @@ def number(value: float | None, form: str = ".4g") -> str:
     return "n/a" if value is None else format(value, form)
 
 
+def _mixture(report: Json) -> list[str]:
+    """What a budget chose."""
+    counts = Counter(layer["precision"] for layer in report["layers"].values() if "sensitivity" in layer)
+    return [", ".join(f"{count} {name}" for name, count in counts.most_common())] if counts else []
+
+
 def summary_rows(report: Json) -> list[tuple[str, str, str]]:
     """Stage, time, result."""
     verify, calibration, revision = report["verify"], report["calibration"], report["source"]["revision"]
     results = {
         "load": [report["source"]["family"] + (f", commit {revision[:12]}" if revision else "")],
         "calibrate": [f"{calibration['tokens']:,} tokens" if calibration.get("tokens") else "no data needed"],
-        "quantize": [f"{len(report['layers'])} layers, {report['method']}"],
+        "quantize": [f"{len(report['layers'])} layers, {report['method']}", *_mixture(report)],
         "export": [
             units.size(report["size_bytes"]) + ("" if "verify" in report["stages"] else _EARLIER[verify["passed"]])
         ],

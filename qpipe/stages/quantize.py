@@ -1,5 +1,7 @@
 """Codes, scales and folded tensors, one file a block. It knows grids, not targets."""
 
+from qpipe.config.typed import build
+from qpipe.quantization.budget import Budget
 from qpipe.quantization.grid import Grid
 from qpipe.quantization.methods import Task, load_method
 from qpipe.quantization.store import PartWriter
@@ -8,7 +10,8 @@ from qpipe.stages import Stage
 
 def run(stage: Stage) -> None:
     grids = {name: Grid(**grid) for name, grid in stage.inputs["grids"].items()}
-    parts = PartWriter(stage.out, stage.saved)
-    task = Task(stage.model(), grids, stage.inputs["options"], stage.root / "calibrate", parts, stage.threads)
+    budget = build(Budget, stage.inputs["budget"]) if stage.inputs["budget"] else None
+    parts, calibration = PartWriter(stage.out, stage.saved), stage.root / "calibrate"
+    task = Task(stage.model(), grids, stage.inputs["options"], calibration, parts, stage.threads, stage.work, budget)
     load_method(stage.inputs["method"]).run(task)
     parts.wait()

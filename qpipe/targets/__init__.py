@@ -50,11 +50,15 @@ class Outcome:
 class Target(Protocol):
     LIBRARIES: tuple[str, ...]  # whose versions are part of the cache keys
     METHODS: dict[str, str]  # solvers that work on this target's own graph, by module
+    BUDGET_GROUPS: tuple[int, ...]  # the 4-bit group sizes that a budget chooses from
 
     def check(self, spec: ModelSpec | None, quant: QuantSettings, device: str, findings: Findings) -> None:
         """Refuse a model, recipe and device that the target cannot hold or run."""
 
     def check_grids(self, grids: dict[str, Grid], device: str, findings: Findings) -> None: ...
+
+    def other_bytes(self, spec: ModelSpec, side_files: list[Path]) -> int:
+        """At most this much of a build is not weights."""
 
     def preflight(self, side_files: Path) -> None:
         """Try what is too slow for the plan and needs no weights: the tokenizer and the chat template."""

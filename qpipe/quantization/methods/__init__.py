@@ -13,6 +13,7 @@ from qpipe.arch.model import FloatModel
 from qpipe.arch.spec import ModelSpec
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings
+from qpipe.quantization.budget import Budget
 from qpipe.quantization.grid import Grid
 from qpipe.quantization.store import PartWriter
 from qpipe.support.files import Json
@@ -26,6 +27,7 @@ class Cost:
     seconds: float
     memory: float
     note: str = ""
+    disk: float = 0  # while it runs
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class Task:
     calibration: Path  # TOKENS_FILE, and the statistics in one file a block
     parts: PartWriter
     threads: int
+    work: Path  # what an interrupted run left here is still there
+    budget: Budget | None  # overrules `grids`
 
 
 class Method(Protocol):

@@ -8,9 +8,20 @@ from qpipe.quantization.store import QuantizedModel
 from qpipe.support.environment import turn_off_telemetry
 from qpipe.support.files import Json
 from qpipe.targets import Outcome, Trial
-from qpipe.targets.openvino.accepts import check, check_grids
+from qpipe.targets.openvino.accepts import BUDGET_GROUPS, check, check_grids, other_bytes
 
-__all__ = ["LIBRARIES", "METHODS", "benchmark", "check", "check_grids", "export", "preflight", "verify"]
+__all__ = [
+    "BUDGET_GROUPS",
+    "LIBRARIES",
+    "METHODS",
+    "benchmark",
+    "check",
+    "check_grids",
+    "export",
+    "other_bytes",
+    "preflight",
+    "verify",
+]
 
 turn_off_telemetry()
 

@@ -1,5 +1,7 @@
 """What OpenVINO can hold and run, by device."""
 
+from pathlib import Path
+
 from qpipe.arch.spec import ModelSpec
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings, nearest
@@ -9,6 +11,7 @@ from qpipe.support import machine
 DEVICES = ("cpu", "gpu", "npu")
 ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
 SMALLEST_GROUP = 4  # the CPU plugin widens smaller groups to floats when it loads the model
+BUDGET_GROUPS = (PER_ROW, 128, 64, 32)  # the CPU plugin rounds activations in groups of 32
 _NPU_GROUPS = (128, PER_ROW)
 
 
@@ -33,8 +36,17 @@ def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: F
         findings.refuse("OpenVINO's NPU plugin takes only symmetric 4-bit weights.", "use quant=int4_sym.")
     if quant.bits == 4 and quant.ratio != 1:
         findings.refuse("OpenVINO's NPU plugin needs every block at 4 bits.", "set quant.ratio=1.")
+    if quant.has_budget:
+        findings.refuse(
+            "OpenVINO's NPU plugin needs every block alike.", "remove the budget, and set quant.group_size."
+        )
     if quant.activation_bits:
         findings.refuse("OpenVINO GenAI documents no 8-bit activations on NPUs.", "use quant=int4_sym.")
+
+
+def other_bytes(spec: ModelSpec, side_files: list[Path]) -> int:
+    """The side files; the converted tokenizer and detokenizer, each smaller than those; and the graph's XML."""
+    return 3 * sum(path.stat().st_size for path in side_files) + 200_000 + 100_000 * spec.num_layers
 
 
 def check_grids(grids: dict[str, Grid], device: str, findings: Findings) -> None:

@@ -1,0 +1,37 @@
+"""The model and the token windows that every tool is given."""
+
+import json
+from pathlib import Path
+
+from qpipe.calibration.sources import Use, find_text
+from qpipe.calibration.windows import cut_windows
+from qpipe.checkpoint.locate import locate
+from qpipe.checkpoint.shards import read_tensors
+from qpipe.checkpoint.tensors import Array
+from qpipe.checkpoint.tokenizer import load_tokenizer
+from qpipe.config.catalog import Catalog
+from qpipe.config.compose import compose
+
+_CALIBRATION_WINDOWS, _SCORING_WINDOWS, _LENGTH = 32, 8, 512
+
+
+def folder_of(model: str) -> Path:
+    source = locate(compose({"model": model}, Catalog()).model)
+    for file in {info.file for info in read_tensors(source).values()}:
+        source.fetch(file)
+    return source.folder
+
+
+def _windows(source: Path, text: str, use: Use, count: int) -> Array:
+    return cut_windows(find_text(f"--{use}", text, use).fetch(), load_tokenizer(source), count, _LENGTH).tokens
+
+
+def scoring_windows(source: Path, text: str) -> Array:
+    return _windows(source, text, "scoring", _SCORING_WINDOWS)
+
+
+def share_calibration(source: Path, text: str, work: Path) -> tuple[str, ...]:
+    """Writes windows.json for the peers, and returns the words that give qpipe the same windows."""
+    tokens = _windows(source, text, "calibration", _CALIBRATION_WINDOWS)
+    (work / "windows.json").write_text(json.dumps(tokens.tolist()), "utf-8")
+    return f"calib.source={text}", f"calib.samples={_CALIBRATION_WINDOWS}"

@@ -1,0 +1,28 @@
+"""AutoRound at int4 symmetric, group 64, with 50 iterations. It runs in the peer's environment.
+
+run_auto_round.py MODEL WINDOWS.json OUTPUT
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from auto_round import AutoRound
+
+if __name__ == "__main__":
+    source, windows, output = sys.argv[1:]
+    tokens = torch.tensor(json.loads(Path(windows).read_text("utf-8")))
+    tuner = AutoRound(
+        source,
+        scheme="W4A16",
+        group_size=64,
+        sym=True,
+        dataset=list(tokens[:, None]),
+        nsamples=len(tokens),
+        seqlen=tokens.shape[1],
+        iters=50,
+        batch_size=8,
+        device_map="cpu",
+    )
+    tuner.quantize_and_save(output, format="auto_round")

@@ -1,0 +1,30 @@
+"""llm-compressor's GPTQ at int4 symmetric, group 64. It runs in the peer's environment.
+
+run_llm_compressor.py MODEL WINDOWS.json OUTPUT
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from llmcompressor import oneshot
+from llmcompressor.modifiers.quantization import GPTQModifier
+from transformers import AutoModelForCausalLM
+
+if __name__ == "__main__":
+    source, windows, output = sys.argv[1:]
+    tokens = json.loads(Path(windows).read_text("utf-8"))
+    # Without BF16 instructions, BF16 products take ten times as long as float32 ones.
+    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 64}
+    oneshot(
+        model=model,
+        dataset=Dataset.from_dict({"input_ids": tokens, "attention_mask": [[1] * len(row) for row in tokens]}),
+        recipe=GPTQModifier(ignore=["lm_head"], config_groups={"int4": {"targets": ["Linear"], "weights": weights}}),
+        max_seq_length=len(tokens[0]),
+        num_calibration_samples=len(tokens),
+    )
+    model.to(torch.bfloat16).save_pretrained(output, save_compressed=True)

@@ -1,0 +1,52 @@
+"""`quant.bits_per_weight` and `quant.max_size` -> the bytes that the solver may spend, and the grids to choose from."""
+
+import math
+from collections.abc import Sequence
+
+from qpipe.arch.matching import TensorMap
+from qpipe.arch.spec import ModelSpec, Module
+from qpipe.config.schema import QuantSettings
+from qpipe.errors import Findings
+from qpipe.quantization.budget import Budget
+from qpipe.quantization.grid import BACKUP, PER_ROW, Grid
+from qpipe.support import units
+
+
+def plan_budget(
+    spec: ModelSpec,
+    tensors: TensorMap,
+    quant: QuantSettings,
+    quantized: Sequence[str],
+    group_sizes: Sequence[int],
+    other_bytes: int,
+    findings: Findings,
+) -> Budget | None:
+    """`other_bytes` bounds what the target writes apart from the weights."""
+    if not quantized:
+        return None
+
+    def ladder(module: Module) -> tuple[Grid, ...]:
+        sizes = [quant.group_size] if quant.group_size else group_sizes
+        fitting = [size for size in sizes if size == PER_ROW or module.shape[1] % size == 0]
+        return (*(Grid(4, quant.symmetric, size) for size in fitting), BACKUP)
+
+    modules = [module for module in spec.matrices() if module.name in quantized]
+    choices = {module.name: ladder(module) for module in modules}
+    least, most = (sum(end(grid.size(m.shape) for grid in choices[m.name]) for m in modules) for end in (min, max))
+    fixed = sum(tensors.used[module.weight].size for module in spec.matrices() if module.name not in choices)
+    if quant.bits_per_weight is not None:
+        asked, total = f"quant.bits_per_weight={quant.bits_per_weight:g}", quant.bits_per_weight * spec.parameters / 8
+        smallest = f"quant.bits_per_weight={math.ceil(800 * (fixed + least) / spec.parameters) / 100:g}"
+    else:
+        asked, total = f"quant.max_size={quant.max_size}", units.parse_size(quant.max_size or "") or 0
+        if units.parse_size(quant.max_size or "") is None:
+            findings.refuse(f"{asked} is not a size.", "write it as in quant.max_size=4GB.")
+            return None
+        vectors = [shape for module in spec.modules() for shape in module.tensors.values() if len(shape) == 1]
+        fixed += other_bytes + 4 * sum(shape[0] for shape in vectors)
+        smallest = f"quant.max_size={math.ceil((fixed + least) / 1e4) / 100:.2f}MB"
+    if total < fixed + least:
+        findings.refuse(f"{asked} is below the smallest build of this recipe.", f"set {smallest} or more.")
+    elif total > fixed + most:
+        findings.note(f"{asked} has room for 8 bits in every layer, which is the most that a budget gives.")
+    return Budget(min(int(total) - fixed, most), choices)

@@ -1,0 +1,154 @@
+"""How much KL each matrix would add on each grid, from one pass back through the float model, a block at a time.
+
+To second order the KL of a small change is half the mean square of its effect on the log-likelihood of tokens that are
+sampled from the model itself. For a matrix that is taken as a weight for each row, from the gradients of its outputs,
+times one for each column, from the factor of its inputs' Hessian, times the grid's rounding noise.
+"""
+
+import threading
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from qpipe.arch.spec import SUBLAYERS, Module
+from qpipe.arch.stream import Block, Stream
+from qpipe.checkpoint.tensors import Array
+from qpipe.quantization.grid import Grid
+from qpipe.quantization.methods import Task
+from qpipe.quantization.rounding import round_to_nearest
+from qpipe.quantization.solver.costs import SENSITIVITY_TOKENS
+from qpipe.quantization.solver.factor import diagonal_factor, factorize
+from qpipe.quantization.solver.layers import PLAIN_DAMPING
+from qpipe.quantization.solver.moments import sums
+from qpipe.quantization.solver.streams import buffer
+from qpipe.quantization.solver.techniques import Techniques
+from qpipe.quantization.solver.workers import Workers, cuts, product
+from qpipe.support.progress import track
+
+_HEAD_ROWS, _HEAD_TOKENS = 8192, 256
+_SETS = [roles for sublayer in SUBLAYERS for roles in (sublayer.readers, (sublayer.writer,))]  # that share their inputs
+
+Losses = dict[str, dict[Grid, float]]
+
+
+@dataclass(frozen=True)
+class _Effect:
+    """Of some tokens on the matrices that read one input."""
+
+    inputs: Tensor  # each token's, times the size of its gradients
+    rows: list[Tensor]  # for each matrix and output: the squared gradients, each times the inputs' squared size
+
+
+def _effect(inputs: Tensor, gradients: Sequence[Tensor]) -> _Effect:
+    squares, sizes = [gradient.square() for gradient in gradients], inputs.square().sum(1, keepdim=True)
+    weights = torch.stack([square.sum(1) for square in squares]).sum(0).sqrt()
+    return _Effect(inputs * weights[:, None], [(square * sizes).sum(0) for square in squares])
+
+
+def expected_losses(task: Task, stream: Stream, windows: Array, use: Techniques, workers: Workers) -> Losses:
+    windows = windows[: max(1, SENSITIVITY_TOKENS // windows.shape[1])]
+    spec, length, scorer = stream.spec, windows.shape[1], _Scorer(task, use, workers, windows.size)
+    states = buffer((spec.num_layers + 1, *windows.shape, spec.hidden_size), task.work / "states.spill")
+    states[0] = stream.embed(windows)
+
+    def advance(block: Block, index: int, window: int) -> None:
+        states[index + 1, window] = block(states[index, window].to(workers.device))
+
+    for index in track(range(spec.num_layers), "sensitivity: forward"):
+        with stream.block(index, length) as block:
+            workers.map(partial(advance, block, index), range(len(windows)))
+    with stream.filled(spec.final_norm.name) as norm:
+        pieces = enumerate(states[-1].flatten(0, 1).split(_HEAD_TOKENS))
+        slopes, effects = zip(*workers.map(partial(_through_head, stream, norm), pieces), strict=True)
+    scorer.add([spec.head], effects)
+    gradients = list(torch.cat(slopes).view(states[0].shape))
+    for index in track(range(spec.num_layers)[::-1], "sensitivity: backward"):
+        with stream.block(index, length) as block:
+            gradients, by_set = _through_block(block, states[index], gradients, workers)
+        for roles, effects in zip(_SETS, by_set, strict=True):
+            scorer.add([spec.block(index)[role] for role in roles], effects)
+    scorer.add_lookups(spec.embedding, windows.reshape(-1), torch.cat(gradients).cpu())
+    return scorer.losses
+
+
+def _through_head(stream: Stream, norm: nn.Module, piece: tuple[int, Tensor]) -> tuple[Tensor, _Effect]:
+    seed, hidden = piece[0], piece[1].to(stream.device, copy=True).requires_grad_()
+    normed, spec = norm(hidden), stream.spec
+
+    def head(rows: slice) -> Tensor:
+        return torch.from_numpy(stream.weights.floats(spec.head.weight, rows)).to(stream.device)
+
+    slices = cuts(spec.vocab_size, _HEAD_ROWS)
+    chances = torch.cat([product(normed.detach(), head(rows).T) for rows in slices], 1).softmax(1).nan_to_num(0)
+    draws = torch.rand(len(hidden), 1, generator=torch.Generator().manual_seed(seed))
+    sampled = (chances.cpu().cumsum(1) < draws).sum(1).clamp(max=spec.vocab_size - 1)
+    effect = _effect(normed.detach(), [(chances * (1 - chances)).sqrt()])  # the mean over all draws is known here
+    chances[torch.arange(len(hidden)), sampled] -= 1
+    slope = torch.stack([product(chances[:, rows], head(rows)) for rows in slices]).sum(0)
+    return torch.autograd.grad(normed, hidden, slope)[0], effect
+
+
+def _through_block(
+    block: Block, states: Tensor, gradients: list[Tensor], workers: Workers
+) -> tuple[list[Tensor], list[tuple[_Effect, ...]]]:
+    """The gradients of the block's inputs by window, and the effects by set of matrices and window."""
+    local, roles = threading.local(), [role for own in _SETS for role in own]
+
+    def keep(role: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        local.inputs[role], local.outputs[role] = inputs[0].detach()[0], output
+
+    def back(window: int) -> tuple[Tensor, list[_Effect]]:
+        local.inputs, local.outputs = {}, {}
+        hidden = states[window].to(workers.device, copy=True).requires_grad_()
+        # The gradients of a GPU's fused attention are added in no fixed order.
+        with nullcontext() if hidden.is_cpu else sdpa_kernel(SDPBackend.MATH):
+            output = block(hidden)
+        first, *rest = torch.autograd.grad(output, [hidden, *map(local.outputs.get, roles)], gradients[window])
+        found = dict(zip(roles, rest, strict=True))
+        return first, [_effect(local.inputs[own[0]], [found[role][0] for role in own]) for own in _SETS]
+
+    hooks = [block.roles[role].register_forward_hook(partial(keep, role)) for role in roles]
+    results = workers.map(back, range(len(states)))
+    for hook in hooks:
+        hook.remove()
+    return [first for first, _ in results], list(zip(*(effects for _, effects in results), strict=True))
+
+
+class _Scorer:
+    def __init__(self, task: Task, use: Techniques, workers: Workers, tokens: int) -> None:
+        assert task.budget is not None
+        self._task, self._use, self._workers, self._tokens = task, use, workers, tokens
+        self.losses: Losses = {name: dict.fromkeys(grids, 0.0) for name, grids in task.budget.choices.items()}
+
+    def add(self, modules: list[Module], effects: Sequence[_Effect]) -> None:
+        if not any(module.name in self.losses for module in modules):
+            return
+        inputs = torch.cat([effect.inputs for effect in effects])
+        hessian = sums(lambda rows: (inputs[rows], None), 0, len(inputs), self._workers).hessian
+        order = hessian.diagonal().argsort(stable=True)
+        factor = factorize(hessian, order, PLAIN_DAMPING, self._workers) if self._use.feedback else None
+        importance = (factor or diagonal_factor(hessian, order, PLAIN_DAMPING)).importance[order.argsort()]
+        columns = (importance / hessian.trace()).cpu()
+        for number, module in enumerate(modules):
+            rows = torch.stack([effect.rows[number] for effect in effects]).sum(0).cpu()
+            for grid in self.losses.get(module.name, ()):
+                noise = self._noise(module, grid)
+                self._count(module, grid, rows[:, None] * noise * columns.view(noise.shape[1], -1).sum(1))
+
+    def add_lookups(self, module: Module, tokens: Array, gradients: Tensor) -> None:
+        for grid in self.losses.get(module.name, ()):
+            noise = self._noise(module, grid)[torch.tensor(tokens)]
+            self._count(module, grid, noise * gradients.square().view(*noise.shape, -1).sum(2))
+
+    def _noise(self, module: Module, grid: Grid) -> Tensor:
+        """The variance of a weight's rounding error: [rows, groups]."""
+        scales = round_to_nearest(self._task.model.raw(module.weight), grid, self._task.threads).weight.scales
+        return torch.from_numpy(scales).float().square() / 12
+
+    def _count(self, module: Module, grid: Grid, terms: Tensor) -> None:
+        self.losses[module.name][grid] += float(terms.nan_to_num(0).double().sum()) / (2 * self._tokens)

@@ -1,0 +1,31 @@
+"""What the solver met and chose, in words."""
+
+from qpipe.errors import some_of
+from qpipe.support.files import Json
+
+CONDITIONS = {
+    "overflow": "activations that overflow float32, and were rounded without them",
+    "fp16_range": "activations past FP16's range, so a device that computes in FP16 may overflow",
+    "few_tokens": "fewer calibration tokens than inputs, and rest on the damping: raise calib.samples",
+    "singular": "a singular Hessian, and rest on the damping: use more varied calibration text",
+    "dead_channels": "inputs that calibration never excited, which were rounded as ordinary ones",
+    "outliers": "an input a thousand times the median one, which was given its weight",
+    "constant_rows": "constant rows",
+    "plainer_won": "a lower held-back error without feedback, and were kept plain",
+}
+
+
+def solver_notes(layers: dict[str, Json]) -> list[str]:
+    found = {key: [name for name, layer in layers.items() if key in layer.get("met", ())] for key in CONDITIONS}
+    return [
+        f"solver: {len(names)} layer(s) had {CONDITIONS[key]} ({some_of(names, 2)})."
+        for key, names in found.items()
+        if names
+    ]
+
+
+def choices(layer: Json) -> str:
+    """A layer's line in the page."""
+    words = [f"{key} {layer[key]:g}" for key in ("sensitivity", "damping", "alpha") if layer.get(key) is not None]
+    words += ["balanced"] if layer.get("balanced") else []
+    return ", ".join([*words, *(key.replace("_", " ") for key in layer.get("met", ()))])
