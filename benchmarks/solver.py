@@ -44,13 +44,13 @@ def peers(options: argparse.Namespace, work: Path) -> None:
 
 
 def variants(options: argparse.Namespace, work: Path) -> None:
-    """qpipe with other settings, on one or more scoring texts: for ablations, budgets and kinds of text."""
+    """int4_sym with other settings, on one or more scoring texts: for ablations, budgets and kinds of text."""
     source = folder_of(options.model)
     texts = {Path(text).name: scoring_windows(source, text) for text in options.scoring}
     expected = {name: source_logits(source, windows) for name, windows in texts.items()}
     for variant in options.settings:
         built = build_with_qpipe(
-            source, work / "qpipe", *RECIPE, f"calib.source={options.calibration}", *variant.split()
+            source, work / "qpipe", RECIPE[0], f"calib.source={options.calibration}", *variant.split()
         )
         kl = {name: score(built.folder, windows, expected[name], source)["kl"] for name, windows in texts.items()}
         print(json.dumps({"settings": variant, **_cost(built), "kl": kl}), flush=True)

@@ -53,7 +53,9 @@ def test_every_kernel_equals_its_reference_in_the_interpreter():
 
 
 @needs_gpu
-@pytest.mark.parametrize("check", [*checks.matmul_checks(), *solver_checks()] if GPU else [], ids=lambda check: check.name)
+@pytest.mark.parametrize(
+    "check", [*checks.matmul_checks(), *solver_checks()] if GPU else [], ids=lambda check: check.name
+)
 def test_every_kernel_equals_its_reference_on_the_gpu(check):
     assert check.run() is None
 

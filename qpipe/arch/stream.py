@@ -93,11 +93,16 @@ class Block:
         if window is not None and window < length:
             behind = positions[:, None] - positions[None, :]
             mask = ((behind >= 0) & (behind < window))[None, None].to(device)
-        self._context = {"attention_mask": mask, "position_embeddings": angles}
+        self._mask, self._angles = mask, angles
+
+    def _context(self, length: int) -> dict[str, Any]:
+        """For the first part of a window."""
+        mask = None if self._mask is None else self._mask[..., :length, :length]
+        return {"attention_mask": mask, "position_embeddings": tuple(part[:, :length] for part in self._angles)}
 
     def __call__(self, hidden: Tensor) -> Tensor:
         """[length, hidden] -> [length, hidden]"""
-        return self.layer(hidden[None], **self._context, use_cache=False)[0]
+        return self.layer(hidden[None], **self._context(len(hidden)), use_cache=False)[0]
 
     @contextmanager
     def inside(self, sublayer: Sublayer) -> Iterator[Callable[[Tensor], Tensor]]:
@@ -106,8 +111,8 @@ class Block:
         module, norm = self.layer.get_submodule(path), self.roles[sublayer.norm]
 
         def until_writer(hidden: Tensor) -> Tensor:
-            normed = norm(hidden[None])
-            return (module(normed, **self._context)[0] if "query" in sublayer.readers else module(normed))[0]
+            normed, context = norm(hidden[None]), self._context(len(hidden))
+            return (module(normed, **context)[0] if "query" in sublayer.readers else module(normed))[0]
 
         setattr(module, name, nn.Identity())
         try:

@@ -31,6 +31,7 @@ def _plan(job: JobFolder) -> int:
     from qpipe.config import overrides
     from qpipe.config.catalog import Catalog, read_yaml
     from qpipe.config.compose import compose
+    from qpipe.executor import preflight
     from qpipe.executor.job import write_job
     from qpipe.plan.planner import make_plan
 
@@ -47,7 +48,8 @@ def _plan(job: JobFolder) -> int:
     plan, estimates = make_plan(settings, catalog.mappings())
     terminal.show_plan(plan, estimates)
     shutil.rmtree(job.state, ignore_errors=True)
-    write_job(plan, STAGES, job)
+    with preflight.started(plan, job) as tried:
+        write_job(plan, STAGES, job, tried)
     return errors.DONE
 
 

@@ -43,7 +43,7 @@ class SolverSettings:
 
     feedback: bool | None = setting(None, "later columns make up for the rounding of earlier ones")
     correction: float | None = setting(
-        None, "share of the windows that the float model runs", choices=(0, 0.25, 0.5, 1)
+        None, "share of each window that the float model runs", choices=(0, 0.25, 0.5, 1)
     )
     search: bool | None = setting(None, "each group tries several scales")
     balance: bool | None = setting(None, "channel scales, folded into the layer before")

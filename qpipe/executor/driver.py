@@ -2,6 +2,7 @@
 
 import time
 
+from qpipe.executor import preflight
 from qpipe.executor.collect import collect_report
 from qpipe.executor.delivery import deliver
 from qpipe.executor.folder import new_job
@@ -16,11 +17,14 @@ def execute(plan: Plan) -> Json:
     from qpipe.executor.dvc_job import DvcJob  # importing DVC takes a second, which `until=plan` is spared
 
     seconds: dict[str, float] = {}
-    with new_job() as job:
+    first_slow = "calibrate" if plan.method.needs(plan.settings.quant) == "statistics" else "quantize"
+    with new_job() as job, preflight.started(plan, job) as tried:
         start = time.monotonic()  # fetching and hashing the source count as loading it
-        marks = finished_marks(write_job(plan, plan.settings.stages, job))
+        marks = finished_marks(write_job(plan, plan.settings.stages, job, tried))
         dvc = DvcJob(job)
         for stage in plan.settings.stages:
+            if stage == first_slow:
+                tried()
             dvc.reproduce(stage)
             write_text(marks[stage], "")
             seconds[stage], start = time.monotonic() - start, time.monotonic()

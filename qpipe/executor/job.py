@@ -1,5 +1,6 @@
 """A plan -> the files that the stages read: inputs fetched and hashed, and what is in no cache key."""
 
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
@@ -7,7 +8,6 @@ from pathlib import Path
 
 from qpipe.arch.matching import match_tensors
 from qpipe.checkpoint.shards import read_tensors
-from qpipe.executor import preflight
 from qpipe.executor.folder import JobFolder
 from qpipe.plan import keys
 from qpipe.plan.types import Plan
@@ -17,22 +17,18 @@ from qpipe.support.progress import track
 from qpipe.support.reading import fits_page_cache
 
 
-def write_job(plan: Plan, stages: tuple[str, ...], job: JobFolder) -> dict[str, Json]:
+def write_job(plan: Plan, stages: tuple[str, ...], job: JobFolder, preflight: Callable[[], None]) -> dict[str, Json]:
     """Fetch and hash the inputs, and write the plan files. Returns each stage's inputs."""
-    missing = [name for name in plan.weight_files if not (plan.source.folder / name).exists()]
-    with ThreadPoolExecutor(1) as background:
-        tried = background.submit(preflight.run, plan, job)
-        if missing:
-            tried.result()  # a download is too slow to risk
-            for name in missing:
-                plan.source.fetch(name)
-            plan = replace(plan, tensors=match_tensors(plan.spec, read_tensors(plan.source)))
-        files = keys.source_files(plan)
-        stamps = {str(path): stamp(path) for path in files}
-        hashed = partial(file_hash, cache=fits_page_cache(sum(plan.weight_files.values())))
-        with ThreadPoolExecutor(plan.threads) as pool:
-            list(track(pool.map(hashed, files), "hash the source", len(files)))
-        tried.result()
+    if missing := [name for name in plan.weight_files if not (plan.source.folder / name).exists()]:
+        preflight()  # a download is too slow to risk
+        for name in missing:
+            plan.source.fetch(name)
+        plan = replace(plan, tensors=match_tensors(plan.spec, read_tensors(plan.source)))
+    files = keys.source_files(plan)
+    stamps = {str(path): stamp(path) for path in files}
+    hashed = partial(file_hash, cache=fits_page_cache(sum(plan.weight_files.values())))
+    with ThreadPoolExecutor(plan.threads) as pool:
+        list(track(pool.map(hashed, files), "hash the source", len(files)))
     texts = {
         stage: [str(path) for path in text.source.fetch()]
         for stage, text in (("calibrate", plan.calibration), ("verify", plan.scoring))

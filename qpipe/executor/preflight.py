@@ -3,6 +3,9 @@
 import os
 import subprocess
 import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 from qpipe.executor.child import child_environment, child_error
 from qpipe.executor.folder import JobFolder
@@ -14,7 +17,16 @@ from qpipe.support.files import write_json, write_text
 NAME = "preflight"
 
 
-def run(plan: Plan, job: JobFolder) -> None:
+@contextmanager
+def started(plan: Plan, job: JobFolder) -> Iterator[Callable[[], None]]:
+    """Runs beside the quick work. Gives a function that waits for its pass, as leaving the block does."""
+    with ThreadPoolExecutor(1) as background:
+        tried = background.submit(_run, plan, job)
+        yield tried.result
+        tried.result()
+
+
+def _run(plan: Plan, job: JobFolder) -> None:
     """In a child process, which takes the libraries' memory with it when it ends. A pass is remembered."""
     mark = cache_folder() / NAME / preflight_key(plan)
     if mark.exists():

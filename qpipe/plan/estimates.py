@@ -50,7 +50,7 @@ def stage_costs(plan: Plan) -> dict[str, Cost]:
         "load": Cost(1.5 + sum(plan.weight_files.values()) / (_HASHED_A_SECOND * min(plan.threads, 4)), 0.2e9),
         "calibrate": calibrate,
         "quantize": plan.method.cost(spec, quant, tokens, plan.threads),
-        "export": Cost(5 + size / _WRITTEN_A_SECOND, _TORCH_MEMORY),
+        "export": Cost(2 + size / _WRITTEN_A_SECOND, _TORCH_MEMORY),
         "verify": Cost(
             15 + spec.num_layers * 0.4 + passes * a_token + 100 * decoding,
             _TORCH_MEMORY + max(block, 1.4 * size) + 8 * logits + activations(scoring.length),

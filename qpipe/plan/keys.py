@@ -1,12 +1,9 @@
 """What each stage reads, as the file that DVC keys it on: settings, content hashes and versions. No path, no time."""
 
-import hashlib
 from dataclasses import asdict
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-import qpipe
 from qpipe.arch.model import describe
 from qpipe.calibration.documents import file_kind
 from qpipe.config.schema import UPSTREAM
@@ -14,21 +11,10 @@ from qpipe.plan.types import Plan, Text
 from qpipe.support import machine
 from qpipe.support.environment import cache_folder
 from qpipe.support.files import Json
-from qpipe.support.hashing import REMEMBER_FROM_BYTES, digest, file_hash, is_quick
+from qpipe.support.hashing import REMEMBER_FROM_BYTES, code_version, digest, file_hash, is_quick
 
 FORMAT_VERSION = 1
-_NOT_IN_STAGES = ("cli", "conf", "executor", "plan", "report")
 _TOKENIZING = ("transformers", "tokenizers", "jinja2")
-
-
-@cache
-def code_version() -> str:
-    """A hash of all the code that a stage can run."""
-    root, state = Path(qpipe.__file__).parent, hashlib.sha256()
-    for path in sorted(root.rglob("*.py")):
-        if path.relative_to(root).parts[0] not in _NOT_IN_STAGES:
-            state.update(path.read_bytes())
-    return state.hexdigest()[:32]
 
 
 def _header(*libraries: str) -> Json:

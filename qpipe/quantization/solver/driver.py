@@ -47,7 +47,7 @@ def run_solver(task: Task) -> None:
             )
 
         inner = max(spec.block(0)[sublayer.writer].shape[1] for sublayer in SUBLAYERS)
-        followed = math.ceil(use.correction * len(windows)) * length
+        followed = math.ceil(use.correction * length) * len(windows)
         streams = Streams(windows.size, followed, spec.hidden_size, inner, task.work)
         observer, done = Observer(streams, length, use, workers), streams.restore()
         if not (done and all(task.parts.has(block_part(index)) for index in range(done))):
@@ -96,13 +96,15 @@ def _start(task: Task, windows: Array, grids: dict[str, Grid], observer: Observe
         part, solved = solve_embedding(task.model, grids[module.name], observer)
     tokens = np.asarray(windows).reshape(-1)
 
-    def floats(window: slice) -> torch.Tensor:
+    def floats(window: slice | Array) -> torch.Tensor:
         return torch.from_numpy(task.model.floats(module.weight, tokens[window]))
 
     def fill(window: slice) -> None:
         streams.quantized[window] = torch.from_numpy(solved.floats(tokens[window])) if solved else floats(window)
-        if window.start < len(streams.source):
-            streams.source[window] = floats(window)
+
+    def fill_source(window: slice) -> None:
+        streams.source[window] = floats(observer.places[window].numpy())
 
     observer.each_window(fill, streams.quantized)
+    observer.each_window(fill_source, streams.source)
     return part

@@ -52,16 +52,20 @@ def nothing_seen(width: int, device: torch.device) -> Seen:
 
 
 def measure(sample: Sample, tokens: int, followed: int, workers: Workers, weight: Tensor | None = None) -> Seen:
-    """The first tokens are held back, and the first `followed` have a target. With `weight`, D = target - Y weightᵀ."""
-    held_back, split = tokens // HELD_BACK, followed or tokens
-    held, fit = sums(sample, 0, held_back, workers), sums(sample, held_back, split, workers)
-    for moments in (held, fit):
+    """The first `followed` tokens have a target. With `weight`, D = target - Y weightᵀ.
+
+    The first of those are held back, and so are the first of the rest, which come from the same windows.
+    """
+    split = followed or tokens
+    first, second = split // HELD_BACK, split + (tokens - split) // HELD_BACK
+    held, fit = sums(sample, 0, first, workers), sums(sample, first, split, workers)
+    for moments, rest in ((held, (split, second)), (fit, (second, tokens))):
         if weight is not None:
             _subtract_outputs(moments, weight, workers)
-    if split < tokens:
-        sums(sample, split, tokens, workers, fit.hessian)
-        if fit.cross is not None:  # scaling it up in full would scale up its noise too
-            fit.cross.mul_(math.sqrt((tokens - held_back) / (split - held_back)))
+        if split < tokens:
+            sums(sample, *rest, workers, moments.hessian)
+        if moments.cross is not None:  # scaling it up in full would scale up its noise too
+            moments.cross.mul_(math.sqrt(tokens / split))
     return Seen(fit, held, tokens)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -32,18 +33,28 @@ class Observer:
     workers: Workers
 
     def each_window(self, work: Callable[[slice], None], stream: Tensor) -> None:
-        self.workers.map(work, cuts(len(stream), self.length))
+        """`stream` has whole windows, or the same first part of each."""
+        if len(stream):
+            self.workers.map(work, cuts(len(stream), len(stream) * self.length // len(self.streams.quantized)))
+
+    @cached_property
+    def places(self) -> Tensor:
+        """The tokens in the order in which they are summed: first those that the float model's stream has."""
+        windows = torch.arange(len(self.streams.quantized)).view(-1, self.length)
+        followed = len(self.streams.source) // len(windows)
+        return torch.cat([windows[:, :followed].flatten(), windows[:, followed:].flatten()])
 
     def behind_norm(self, norm: Callable[[Tensor], Tensor], corrected: bool = True) -> Seen:
         """What is to be made up for is the drift of the inputs."""
-        streams, device = self.streams, self.workers.device
-        followed = len(streams.source) if corrected else 0
+        streams, device, places = self.streams, self.workers.device, self.places
+        followed = len(streams.source)
 
         def sample(rows: slice) -> tuple[Tensor, Tensor | None]:
-            inputs = norm(streams.quantized[rows].to(device))
-            return inputs, norm(streams.source[rows].to(device)) - inputs if rows.start < followed else None
+            inputs = norm(streams.quantized.index_select(0, places[rows]).to(device))
+            has_target = corrected and rows.start < followed
+            return inputs, norm(streams.source[rows].to(device)) - inputs if has_target else None
 
-        return measure(sample, len(streams.quantized), followed, self.workers)
+        return measure(sample, len(places), followed, self.workers)
 
     def before_writer(self, inner: Tensor, writer: nn.Linear) -> Seen:
         """The target is the output that puts the stream back on the float model's, which is past the writer already.
@@ -51,16 +62,16 @@ class Observer:
         Later blocks read the stream through a norm, so an error counts relative to the stream's size. The first token's
         can be a thousand times the others', and would swamp every sum.
         """
-        streams, device = self.streams, self.workers.device
+        streams, device, places = self.streams, self.workers.device, self.places
         usual_stream, usual_input = _median_size(streams.quantized), _ORDINARY_INPUT * _median_size(inner)
         followed, bias = len(streams.source), 0 if writer.bias is None else writer.bias
 
         def sample(rows: slice) -> tuple[Tensor, Tensor | None]:
-            hidden, inputs, weights = streams.quantized[rows].to(device), inner[rows].to(device), torch.ones(())
+            hidden, inputs = (stream.index_select(0, places[rows]).to(device) for stream in (streams.quantized, inner))
+            weights = torch.ones(())
             if self.techniques.weighting:
                 weights = torch.minimum(_shrinking(hidden, usual_stream), _shrinking(inputs, usual_input))
-            if rows.start >= followed:
-                return inputs * weights, None
-            return inputs * weights, (streams.source[rows].to(device) - hidden - bias) * weights
+            target = (streams.source[rows].to(device) - hidden - bias) * weights if rows.start < followed else None
+            return inputs.mul_(weights), target
 
-        return measure(sample, len(inner), followed, self.workers, writer.weight.data)
+        return measure(sample, len(places), followed, self.workers, writer.weight.data)

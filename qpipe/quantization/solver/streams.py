@@ -26,7 +26,7 @@ def buffer(shape: tuple[int, ...], path: Path) -> Tensor:
 
 
 class Streams:
-    """The residual streams, [tokens, hidden]: the quantized model's, and the float model's for the first tokens."""
+    """The residual streams, [tokens, hidden]: the quantized model's, and the float model's for each window's start."""
 
     def __init__(self, tokens: int, followed: int, hidden: int, inner: int, work: Path) -> None:
         self.quantized = buffer((tokens, hidden), work / "quantized.spill")

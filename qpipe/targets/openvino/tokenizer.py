@@ -15,6 +15,7 @@ from qpipe.checkpoint.tokenizer import end_token_ids, load_tokenizer
 from qpipe.errors import Findings, one_line, refusal
 from qpipe.support.files import read_json, write_json
 from qpipe.targets import Check
+from qpipe.targets.openvino.converted import write_converted
 from qpipe.targets.openvino.graph import name_nodes
 
 PROBES = (
@@ -64,8 +65,7 @@ def try_tokenizer(side_files: Path) -> None:
         for name in SIDE_FILES:
             if (side_files / name).exists():
                 shutil.copyfile(side_files / name, folder / name)
-        write_tokenizer(tokenizer, folder)
-        write_generation_config(side_files, tokenizer, folder)
+        write_converted(side_files, folder, tokenizer)
         for check in compare_tokenizers(tokenizer, side_files, folder):
             if not check.passed:
                 fix = f"correct the {check.name} in a local copy of the model, or upgrade openvino-genai."

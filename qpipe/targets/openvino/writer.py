@@ -7,10 +7,9 @@ from pathlib import Path
 import openvino as ov
 
 from qpipe.checkpoint.source import SIDE_FILES
-from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.quantization.store import QuantizedModel
+from qpipe.targets.openvino.converted import write_converted
 from qpipe.targets.openvino.graph import Decoder
-from qpipe.targets.openvino.tokenizer import write_generation_config, write_tokenizer
 
 MODEL_FILE = "openvino_model.xml"
 
@@ -23,6 +22,4 @@ def write_build(model: QuantizedModel, folder: Path, saved: Callable[[Path], Non
     for name in SIDE_FILES:
         if (side_files / name).exists():
             shutil.copyfile(side_files / name, folder / name)
-    tokenizer = load_tokenizer(side_files)
-    write_tokenizer(tokenizer, folder)
-    write_generation_config(side_files, tokenizer, folder)
+    write_converted(side_files, folder)
