@@ -25,6 +25,7 @@ from qpipe.support.machine import saturates_int8
 ROOT = Path(__file__).parent.parent
 SMALL = ("verify.samples=2", "verify.seq_len=64", "benchmark.runs=1", "benchmark.new_tokens=4")
 CALIBRATED = ("calib.samples=8", "calib.seq_len=64")
+RTN = "quant.method=rtn"
 W8A8 = ("quant=w8a8_smoothquant", f"quant.reduce_range={saturates_int8()}", *CALIBRATED)
 COMMAND = (sys.executable, "-m", "qpipe")
 

@@ -10,7 +10,7 @@ from qpipe.runtime.reference import source_reference
 from qpipe.targets.openvino.pipelines import EXACT
 from qpipe.targets.openvino.scorer import feed, read_graph
 from tests.models import edit_json, make_model, transformers_logits
-from tests.running import Build, failed_checks, plan_of
+from tests.running import RTN, Build, failed_checks, plan_of
 
 TOKENS = np.random.default_rng(0).integers(5, 260, 40)
 SHORT = {"original_max_position_embeddings": 16}
@@ -92,7 +92,7 @@ def test_a_block_keeps_no_cache_and_no_weights(model):
 
 def test_the_cpu_plugin_fuses_the_graph(tiny):
     """What decoding speed rests on: packed weights in the products, one node an attention, rope or norm."""
-    compiled = ov.Core().compile_model(read_graph(Build(tiny).folder), "CPU")
+    compiled = ov.Core().compile_model(read_graph(Build(tiny, RTN).folder), "CPU")
     compiled.create_infer_request().infer(feed(TOKENS))
     nodes = compiled.get_runtime_model().get_ops()
     kinds = [node.get_rt_info()["layerType"].astype(str) for node in nodes]

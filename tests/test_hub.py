@@ -8,7 +8,7 @@ import pytest
 from pyarrow import parquet
 
 from tests.hub import TOKEN, Hub
-from tests.running import W8A8, computed, qpipe, report_of
+from tests.running import RTN, W8A8, computed, qpipe, report_of
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def weights(hub):
 def test_revision_subfolder_and_offline_mode(hub, tiny):
     hub.publish("acme/tiny", {"README.md": b"empty"})
     commit = hub.publish("acme/tiny", files_of(tiny, "bf16/") | {"bf16/consolidated.safetensors": b"x"}, "v2")
-    words = ["model=acme/tiny", "model.revision=v2", "model.subfolder=bf16", "output=out"]
+    words = ["model=acme/tiny", "model.revision=v2", "model.subfolder=bf16", RTN, "output=out"]
     assert "model.subfolder=bf16" in qpipe(*words[:2], status=2).stderr
     assert "offline mode is on" in qpipe(*words, status=2, env={"HF_HUB_OFFLINE": "1"}).stderr
     assert "after a download of" in qpipe(*words, "until=plan").stdout
@@ -45,7 +45,7 @@ def test_revision_subfolder_and_offline_mode(hub, tiny):
     hub.commits.clear()
     qpipe(*words, "until=export", env={"HF_HUB_OFFLINE": "1"})
     assert computed("out") == [] and report_of("out")["source"]["revision"] == commit
-    qpipe(f"model={tiny}", "until=export", "output=out")
+    qpipe(f"model={tiny}", RTN, "until=export", "output=out")
     assert computed("out") == []
 
 

@@ -19,7 +19,7 @@ from qpipe.executor.stage_process import _check_unchanged
 from qpipe.report.folder import foreign_files
 from qpipe.support import hashing
 from tests.models import make_model
-from tests.running import COMMAND, computed, hashes, qpipe, report_of
+from tests.running import CALIBRATED, COMMAND, RTN, Build, computed, hashes, qpipe, report_of
 
 # Stops a stage's process at the moment that it is about to put a given file in place.
 PAUSE = """
@@ -37,7 +37,7 @@ if "stage" in sys.orig_argv:
 def clean(tmp_path_factory):
     """The words of a four-block build, and its folder after an undisturbed run."""
     folder = tmp_path_factory.mktemp("clean")
-    words = [f"model={make_model(folder / 'm', num_hidden_layers=4)}", "until=export", "output=out"]
+    words = [f"model={make_model(folder / 'm', num_hidden_layers=4)}", RTN, "until=export", "output=out"]
     qpipe(*words, cwd=folder, env={"QPIPE_CACHE": str(folder / "cache")})
     return words, folder / "out"
 
@@ -86,6 +86,17 @@ def test_quantize_resumes_at_its_block(clean, stop, status):
     assert computed("out") == ["quantize", "export"] and hashes("out/model") == hashes(expected / "model")
     assert all(Path(path.name).stat().st_nlink == 2 for path in finished)  # these very files went into the cache
     assert not list(Path("cache/jobs").iterdir())
+
+
+def test_the_solver_resumes_at_its_block_after_sigkill(clean):
+    words = [clean[0][0], *CALIBRATED, "quant.all_layers=true"]
+    stop_at("block-0002.safetensors", [*words, "until=export", "output=out"], lambda pid: os.kill(pid, signal.SIGKILL))
+    (finished,) = Path("cache/scratch").glob("quantize-*/out/block-0001.safetensors")
+    os.link(finished, "held")
+    qpipe(*words, "until=export", "output=out")
+    assert Path("held").stat().st_nlink == 2 and hashes("out/model") == hashes(
+        Build(clean[0][0][6:], *words[1:]).folder
+    )
 
 
 def test_a_kill_during_export_leaves_nothing_that_looks_finished(clean):

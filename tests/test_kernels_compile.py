@@ -8,10 +8,11 @@ import torch
 
 pytest.importorskip("triton")
 
-from qpipe.kernels import quantize_rows, scaled, weight_only
+from qpipe.kernels import quantize_rows, scaled, solver_step, weight_only
 from qpipe.kernels.checks import tiles_of
 from qpipe.kernels.packing import CHUNK, pack
 from qpipe.kernels.resources import resources_of
+from qpipe.kernels.solver_checks import random_group
 
 SIZE = 4096
 SMALLEST_SHARED, HOPPER_SHARED = 99 * 1024, 227 * 1024
@@ -56,4 +57,11 @@ def test_scaled_tiles(tile, kind, architecture):
 def test_activation_quantization(kind, architecture):
     x = torch.empty(1, 14336, dtype=torch.bfloat16)
     launch = quantize_rows.launch_of(x, None, torch.empty_like(x, dtype=kind), torch.ones(1))
+    assert resources_of(launch, architecture).spilled_bytes == 0
+
+
+@pytest.mark.parametrize(("width", "candidates", "architecture"), [*product((64, 128, SIZE), (1, 16), (80, 90))])
+def test_solver_step(width, candidates, architecture):
+    *group, steps = random_group(64, width, candidates, width <= solver_step.WIDEST, torch.device("cpu"))
+    launch = solver_step.launch_of(*group, torch.empty(64, candidates), torch.empty(64, width), steps=steps)
     assert resources_of(launch, architecture).spilled_bytes == 0

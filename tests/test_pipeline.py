@@ -12,7 +12,7 @@ import yaml
 
 from qpipe.executor.dvc_job import stage_definitions
 from tests.models import edit_tensors
-from tests.running import ROOT, SMALL, W8A8, computed, hashes, qpipe, report_of
+from tests.running import ROOT, RTN, SMALL, W8A8, computed, hashes, qpipe, report_of
 
 STAGES = ["load", "calibrate", "quantize", "export", "verify", "benchmark"]
 
@@ -66,7 +66,7 @@ def test_only_what_changed_runs_again(model, first):
 
 
 def test_changed_weights_are_noticed(model):
-    words = [f"model={model}", "until=export", "output=out"]
+    words = [f"model={model}", RTN, "until=export", "output=out"]
     qpipe(*words)
     before, times = hashes("out/model"), {path: path.stat() for path in model.glob("model*")}
     edit_tensors(model, lambda tensors: tensors["lm_head.weight"][0].neg_())

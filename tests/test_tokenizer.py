@@ -6,9 +6,10 @@ import openvino_genai as genai
 import pytest
 
 from qpipe.errors import Refusal
+from qpipe.support.environment import cache_folder
 from qpipe.targets.openvino import preflight
 from tests.models import BOS, END, EOS, TURN, edit_json, edit_tensors, make_model
-from tests.running import W8A8, Build, failed_checks
+from tests.running import RTN, W8A8, Build, failed_checks, hashes
 
 
 @pytest.mark.parametrize("add_bos", [True, False])
@@ -45,7 +46,7 @@ def test_untidy_side_files(model):
     edit_json(model / "generation_config.json", temperature=0.6, do_sample=False, top_k=None, pad_token_id=-1)
     edit_json(model / "config.json", pad_token_id=9999)
     preflight(model)
-    verdict = Build(model).verify()
+    verdict = Build(model, RTN).verify()
     assert verdict["passed"], failed_checks(verdict)
 
 
@@ -71,5 +72,14 @@ def test_a_template_in_the_older_file(model):
     template = (model / "chat_template.jinja").read_text()
     (model / "chat_template.jinja").unlink()
     (model / "chat_template.json").write_text(json.dumps({"chat_template": template}))
-    rendered = genai.Tokenizer(Build(model).folder).apply_chat_template([{"role": "user", "content": "hi"}], True)
+    rendered = genai.Tokenizer(Build(model, RTN).folder).apply_chat_template([{"role": "user", "content": "hi"}], True)
     assert rendered == "<s><|turn|>user\nhi<|end|><|turn|>assistant\n"
+
+
+def test_a_damaged_conversion_in_the_cache_is_made_again(tiny):
+    expected = hashes(Build(tiny, RTN).folder)
+    (kept,) = (cache_folder() / "tokenizers").iterdir()
+    whole = kept.read_bytes()
+    for content in (whole, whole[:-100], whole[:500] + b"oops" + whole[504:]):
+        kept.write_bytes(content)
+        assert hashes(Build(tiny, RTN).folder) == expected

@@ -10,7 +10,7 @@ from openvino import opset13 as ops
 from qpipe.targets.openvino.scorer import read_graph
 from qpipe.targets.openvino.structure import producer
 from tests.models import edit_json, make_model, write_tokenizer
-from tests.running import W8A8, Build, failed_checks
+from tests.running import RTN, W8A8, Build, failed_checks
 
 DOWN = "model.layers.1.mlp.down_proj"
 
@@ -67,7 +67,7 @@ def no_mask(nodes):
     ids=["scales 2% off", "NaN", "swapped weights", "rope", "mask"],
 )
 def test_wrong_maths(tiny, fault):
-    assert "logits" in plant(Build(tiny), fault)
+    assert "logits" in plant(Build(tiny, RTN), fault)
 
 
 def test_a_graph_that_only_the_paged_mode_rejects(tiny):
@@ -80,7 +80,7 @@ def test_a_graph_that_only_the_paged_mode_rejects(tiny):
         ]
         insert(repeat, 0, lambda keys: ops.clamp(keys, -1e9, 1e9))
 
-    assert set(plant(Build(tiny), fault)) == {"paged mode"}
+    assert set(plant(Build(tiny, RTN), fault)) == {"paged mode"}
 
 
 def positions_from_the_token_axis(nodes):
@@ -102,7 +102,7 @@ def test_beams_that_do_not_follow_their_parents(tiny):
         for port in nodes["beam_idx"].output(0).get_target_inputs():
             port.replace_source_output(ops.multiply(nodes["beam_idx"], np.int32(0)).output(0))
 
-    failed = plant(Build(tiny), fault)
+    failed = plant(Build(tiny, RTN), fault)
     assert "sdpa mode, beams" in failed and "sdpa mode, greedy" not in failed
 
 
@@ -130,7 +130,7 @@ def test_a_wrong_activation_range(tiny):
 
 
 def test_a_cut_weights_file(tiny):
-    build = Build(tiny)
+    build = Build(tiny, RTN)
     (build.folder / "openvino_model.bin").write_bytes(build.weights[:1000])
     verdict = build.verify()
     assert not verdict["passed"] and verdict["kl"] is None
@@ -139,7 +139,7 @@ def test_a_cut_weights_file(tiny):
 
 def test_lost_tokenizer_facts(tiny, model):
     write_tokenizer(model, add_bos=False)
-    build, other = Build(tiny), Build(model)
+    build, other = Build(tiny, RTN), Build(model, RTN)
     for path in other.folder.glob("openvino_tokenizer.*"):
         shutil.copy(path, build.folder)
     edit_json(build.folder / "generation_config.json", eos_token_id=2)
