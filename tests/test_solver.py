@@ -1,5 +1,7 @@
 """The calibrated methods on whole models."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -10,7 +12,7 @@ from qpipe.report.solver import CONDITIONS, solver_notes
 from qpipe.runtime.reference import dequantized_reference
 from qpipe.support import gpu
 from tests.models import edit_tensors, make_model, transformers_logits
-from tests.running import Build, failed_checks, hashes, plan_of, refused
+from tests.running import Build, failed_checks, hashes, plan_of, qpipe, refused, report_of
 
 TEXT = ("calib.samples=16", "calib.seq_len=128")
 UNSEEN = (
@@ -143,6 +145,21 @@ def test_a_budget_fits_and_beats_the_uniform_build_of_its_size(model):
         assert all(grid == grids[name.replace(first, second)] for name, grid in grids.items())
 
 
+def test_a_budget_is_still_spent_when_the_float_pass_overflows(model):
+    edit_tensors(model, scale("layers.0.post_attention_layernorm", 1e25))
+    layers = quantized(model, "quant.bits_per_weight=6").model.layers
+    assert {layer["grid"]["bits"] for layer in layers.values()} == {4, 8}
+    assert "sensitivity could not be measured" in solver_notes(layers)[-1]
+
+
+def test_the_report_shows_what_a_budget_chose(tiny):
+    shown = qpipe(f"model={tiny}", *TEXT, "quant.bits_per_weight=5.5", "until=export", "output=out").stdout
+    report, page = report_of("out"), Path("out/report.html").read_text("utf-8")
+    assert 5.3 < report["bits_per_weight"] <= 5.5 and f"{report['bits_per_weight']:.2f} bits a weight" in shown
+    for name, layer in report["layers"].items():
+        assert f"{name}</td><td>{layer['precision']}</td><td>{layer['error']}</td><td>sensitivity" in page
+
+
 def test_max_size_bounds_the_whole_folder(tiny):
     smallest = refused(tiny, "quant.max_size=1kB").split("set quant.max_size=")[1].split("MB")[0]
     limit = round(float(smallest) * 1e6) + 20_000
@@ -155,6 +172,8 @@ def test_max_size_bounds_the_whole_folder(tiny):
     ("words", "expected"),
     [
         ("quant.bits_per_weight=3", "set quant.bits_per_weight=4.22 or more"),
+        ("quant.max_size=30", "(30 bytes) is too small"),
+        ("quant.max_size=1GB quant.ignored=[*]", "nothing to choose"),
         ("quant.max_size=big", "is not a size"),
         ("quant.bits_per_weight=5 quant.max_size=4GB", "two budgets"),
         ("quant.bits_per_weight=5 quant.method=rtn", "quant.bits_per_weight cannot apply"),

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from qpipe.arch.spec import Module
 from qpipe.errors import Problem, some_of
-from qpipe.plan.estimates import weights_size
 from qpipe.plan.types import Estimates, Plan, Text
 from qpipe.quantization.grid import BACKUP
 from qpipe.report.summary import summary_rows, verdict_problems
@@ -91,7 +90,7 @@ def _precisions(plan: Plan) -> list[str]:
         if grid and grid.bits < 8 and quant.ratio < 1:
             label += f" ({quant.ratio:.0%} of these, the rest {BACKUP})"
         if grid and plan.budget:
-            label = f"{8 * weights_size(plan) / plan.spec.parameters:.2f} bits a weight, mixed by sensitivity"
+            label = f"{units.size(plan.budget.size)}, mixed by sensitivity"
         if grid and in_block and quant.activation_bits:
             label += f", int{quant.activation_bits} inputs"
         groups.setdefault(label, []).append(module)

@@ -60,7 +60,7 @@ class QuantSettings:
     group_size: int | None = setting(None, "inputs that share a scale; -1: a whole row; null: 128 or what fits", low=-1)
     ratio: float = setting(1.0, "share of the weights at 4 bits; the rest get 8", low=0, high=1)
     all_layers: bool = setting(False, "take the embedding and the head to 4 bits too")
-    bits_per_weight: float | None = setting(None, "mix precisions to this mean, scales included", low=1, high=32)
+    bits_per_weight: float | None = setting(None, "mix precisions to this mean, scales included", low=0, high=32)
     max_size: str | None = setting(None, "mix precisions so that the build fits this size, such as 4GB")
     ignored: tuple[str, ...] = setting((), "layers that stay float: names, globs, or re:REGEX")
     activation_bits: int | None = setting(None, "bits for the inputs of the blocks' linear layers", choices=(8,))

@@ -1,7 +1,10 @@
 """A job's stage outputs -> report.json."""
 
 from qpipe import __version__
+from qpipe.arch.matching import TensorMap
 from qpipe.arch.model import MANIFEST
+from qpipe.arch.spec import ModelSpec
+from qpipe.config.typed import build
 from qpipe.executor.folder import JobFolder
 from qpipe.executor.outputs import listed_hashes
 from qpipe.quantization.grid import Grid
@@ -12,6 +15,16 @@ from qpipe.support import machine
 from qpipe.support.files import Json, read_json
 
 UNVERIFIED = {"status": "unverified", "passed": None, "kl": None, "runtime": None}
+
+
+def _bits_per_weight(manifest: Json, layers: dict[str, Json]) -> float:
+    """Over every matrix, with scales and zero points."""
+    spec, stored = build(ModelSpec, manifest["spec"]), build(TensorMap, manifest["tensors"]).used
+    sizes = [
+        Grid(**layers[module.name]["grid"]).size(module.shape) if module.name in layers else stored[module.weight].size
+        for module in spec.matrices()
+    ]
+    return round(8 * sum(sizes) / spec.parameters, 4)
 
 
 def collect_report(job: JobFolder, seconds: dict[str, float]) -> Json:
@@ -47,6 +60,7 @@ def collect_report(job: JobFolder, seconds: dict[str, float]) -> Json:
         "producer": PRODUCER,
         "name": "-".join(settings[group]["name"] for group in ("model", "quant", "target")),
         "size_bytes": sum(file["bytes"] for file in files.values()),
+        "bits_per_weight": _bits_per_weight(manifest, layers) if "quantize" in seconds else None,
         "stages": {
             stage: {"cached": not job.timing(stage).exists(), "seconds": round(spent, 2)}
             for stage, spent in seconds.items()

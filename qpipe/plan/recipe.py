@@ -14,6 +14,7 @@ _NNCF_KEYS = ("nncf.awq", "nncf.scale_estimation", "nncf.gptq")
 _SOLVER_KEYS = tuple(f"solver.{field.name}" for field in fields(SolverSettings))
 _BUDGET_KEYS = ("bits_per_weight", "max_size")
 _SOLVERS = ("corrected", "gptq", "awq")
+_FOR_SOLVERS = "it is for quant.method=corrected, gptq and awq"
 
 
 def _method_name(quant: QuantSettings) -> str:
@@ -41,7 +42,7 @@ def _unread(quant: QuantSettings) -> dict[str, str]:
     if quant.method != "nncf":
         reasons |= dict.fromkeys(_NNCF_KEYS, "it is an option of quant.method=nncf")
     if _method_name(quant) not in _SOLVERS:
-        reasons |= dict.fromkeys((*_SOLVER_KEYS, *_BUDGET_KEYS), "it is for quant.method=corrected, gptq and awq")
+        reasons |= dict.fromkeys((*_SOLVER_KEYS, *_BUDGET_KEYS), _FOR_SOLVERS)
     elif quant.has_budget:
         reasons |= dict.fromkeys(("ratio", "all_layers"), "a budget chooses every layer's precision")
     if quant.bits == 8:
@@ -63,6 +64,7 @@ def _unread(quant: QuantSettings) -> dict[str, str]:
 def check_recipe(quant: QuantSettings, findings: Findings) -> None:
     for key, reason in _unread(quant).items():
         other = "use quant.method=nncf with a 4-bit recipe" if key in _NNCF_KEYS else "choose a recipe that reads it"
+        other = "set quant.method=corrected" if reason == _FOR_SOLVERS else other
         findings.refuse(f"quant.{key} cannot apply: {reason}.", f"remove quant.{key}, or {other}.")
     if quant.activation_bits and not (quant.bits == 8 and quant.symmetric):
         findings.refuse("8-bit activations need symmetric 8-bit weights.", "set quant.bits=8 quant.symmetric=true.")

@@ -6,7 +6,7 @@ from qpipe.support.files import Json
 CONDITIONS = {
     "overflow": "activations that overflow float32, and were rounded without them",
     "fp16_range": "activations past FP16's range, so a device that computes in FP16 may overflow",
-    "few_tokens": "fewer calibration tokens than inputs, and rest on the damping: raise calib.samples",
+    "few_tokens": "fewer calibration tokens than inputs, and rest on the damping: give more text, or raise calib.samples",
     "singular": "a singular Hessian, and rest on the damping: use more varied calibration text",
     "dead_channels": "inputs that calibration never excited, which were rounded as ordinary ones",
     "outliers": "an input a thousand times the median one, which was given its weight",
@@ -17,11 +17,16 @@ CONDITIONS = {
 
 def solver_notes(layers: dict[str, Json]) -> list[str]:
     found = {key: [name for name, layer in layers.items() if key in layer.get("met", ())] for key in CONDITIONS}
-    return [
+    notes = [
         f"solver: {len(names)} layer(s) had {CONDITIONS[key]} ({some_of(names, 2)})."
         for key, names in found.items()
         if names
     ]
+    if any(layer.get("sensitivity", 0) is None for layer in layers.values()):
+        notes.append(
+            "solver: sensitivity could not be measured in float32, so the budget followed the weights' errors."
+        )
+    return notes
 
 
 def choices(layer: Json) -> str:

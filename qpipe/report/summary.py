@@ -20,7 +20,8 @@ def number(value: float | None, form: str = ".4g") -> str:
 def _mixture(report: Json) -> list[str]:
     """What a budget chose."""
     counts = Counter(layer["precision"] for layer in report["layers"].values() if "sensitivity" in layer)
-    return [", ".join(f"{count} {name}" for name, count in counts.most_common())] if counts else []
+    listed = ", ".join(f"{count} {name}" for name, count in counts.most_common())
+    return [f"{report['bits_per_weight']:.2f} bits a weight: {listed}"] if counts else []
 
 
 def summary_rows(report: Json) -> list[tuple[str, str, str]]:

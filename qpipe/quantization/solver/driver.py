@@ -18,7 +18,7 @@ from qpipe.quantization.solver.blocks import BlockSolver
 from qpipe.quantization.solver.conditions import LARGEST_HALF
 from qpipe.quantization.solver.ends import solve_embedding, solve_head
 from qpipe.quantization.solver.observing import Observer
-from qpipe.quantization.solver.sensitivity import expected_losses
+from qpipe.quantization.solver.sensitivity import expected_losses, losses_without_data
 from qpipe.quantization.solver.streams import Streams
 from qpipe.quantization.solver.techniques import Techniques
 from qpipe.quantization.solver.workers import Workers, open_workers
@@ -81,9 +81,10 @@ def _choose_grids(
         return apply_ratio(task.model, task.grids, task.options["ratio"], task.threads), {}
     kept = task.work / "budget.json"
     if not kept.exists():
-        losses = expected_losses(task, stream, windows, use, workers)
-        chosen = spend(task.model.spec, task.budget, losses)
-        write_json(kept, {name: [asdict(grid), float(f"{losses[name][grid]:.3g}")] for name, grid in chosen.items()})
+        measured = expected_losses(task, stream, windows, use, workers)
+        chosen = spend(task.model.spec, task.budget, measured or losses_without_data(task))
+        losses = {name: float(f"{measured[name][grid]:.3g}") if measured else None for name, grid in chosen.items()}
+        write_json(kept, {name: [asdict(grid), losses[name]] for name, grid in chosen.items()})
     stored = read_json(kept)
     grids = {name: Grid(**grid) for name, (grid, _) in stored.items()}
     return grids, {name: {"sensitivity": loss} for name, (_, loss) in stored.items()}

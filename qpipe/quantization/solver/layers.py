@@ -69,7 +69,7 @@ def solve(matrices: Sequence[Matrix], seen: Seen, fold: Fold | None, use: Techni
     for matrix, wins in zip(matrices, chosen.wins, strict=True):
         fed_back = wins and clever is not None
         weight, error, own = _code(matrix, schedules[fed_back], seen.fit, use.search, workers)
-        own += ["plainer_won"] if use.feedback and not fed_back else []
+        own += ["plainer_won"] if use.feedback and not fed_back and seen.held.hessian.diagonal().any() else []
         facts = {"damping": chosen.damping if fed_back else None, "balanced": channels is not None, "met": met + own}
         solution.weights.append(weight)
         solution.facts.append({"error": error, **facts})

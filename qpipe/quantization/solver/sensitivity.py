@@ -5,6 +5,7 @@ sampled from the model itself. For a matrix that is taken as a weight for each r
 times one for each column, from the factor of its inputs' Hessian, times the grid's rounding noise.
 """
 
+import math
 import threading
 from collections.abc import Sequence
 from contextlib import nullcontext
@@ -50,7 +51,8 @@ def _effect(inputs: Tensor, gradients: Sequence[Tensor]) -> _Effect:
     return _Effect(inputs * weights[:, None], [(square * sizes).sum(0) for square in squares])
 
 
-def expected_losses(task: Task, stream: Stream, windows: Array, use: Techniques, workers: Workers) -> Losses:
+def expected_losses(task: Task, stream: Stream, windows: Array, use: Techniques, workers: Workers) -> Losses | None:
+    """None if the float model's pass overflows."""
     windows = windows[: max(1, SENSITIVITY_TOKENS // windows.shape[1])]
     spec, length, scorer = stream.spec, windows.shape[1], _Scorer(task, use, workers, windows.size)
     states = buffer((spec.num_layers + 1, *windows.shape, spec.hidden_size), task.work / "states.spill")
@@ -73,7 +75,19 @@ def expected_losses(task: Task, stream: Stream, windows: Array, use: Techniques,
         for roles, effects in zip(_SETS, by_set, strict=True):
             scorer.add([spec.block(index)[role] for role in roles], effects)
     scorer.add_lookups(spec.embedding, windows.reshape(-1), torch.cat(gradients).cpu())
-    return scorer.losses
+    total = sum(loss for own in scorer.losses.values() for loss in own.values())
+    return scorer.losses if 0 < total < math.inf else None
+
+
+def losses_without_data(task: Task) -> Losses:
+    """The weights' own relative error, squared."""
+    assert task.budget is not None
+    return {
+        name: {
+            grid: round_to_nearest(task.model.raw(f"{name}.weight"), grid, task.threads).error ** 2 for grid in grids
+        }
+        for name, grids in task.budget.choices.items()
+    }
 
 
 def _through_head(stream: Stream, norm: nn.Module, piece: tuple[int, Tensor]) -> tuple[Tensor, _Effect]:
@@ -84,7 +98,7 @@ def _through_head(stream: Stream, norm: nn.Module, piece: tuple[int, Tensor]) ->
         return torch.from_numpy(stream.weights.floats(spec.head.weight, rows)).to(stream.device)
 
     slices = cuts(spec.vocab_size, _HEAD_ROWS)
-    chances = torch.cat([product(normed.detach(), head(rows).T) for rows in slices], 1).softmax(1).nan_to_num(0)
+    chances = torch.cat([product(normed.detach(), head(rows).T) for rows in slices], 1).softmax(1)
     draws = torch.rand(len(hidden), 1, generator=torch.Generator().manual_seed(seed))
     sampled = (chances.cpu().cumsum(1) < draws).sum(1).clamp(max=spec.vocab_size - 1)
     effect = _effect(normed.detach(), [(chances * (1 - chances)).sqrt()])  # the mean over all draws is known here
@@ -133,7 +147,7 @@ class _Scorer:
         order = hessian.diagonal().argsort(stable=True)
         factor = factorize(hessian, order, PLAIN_DAMPING, self._workers) if self._use.feedback else None
         importance = (factor or diagonal_factor(hessian, order, PLAIN_DAMPING)).importance[order.argsort()]
-        columns = (importance / hessian.trace()).cpu()
+        columns = (importance / (float(hessian.trace()) or math.inf)).cpu()
         for number, module in enumerate(modules):
             rows = torch.stack([effect.rows[number] for effect in effects]).sum(0).cpu()
             for grid in self.losses.get(module.name, ()):
@@ -151,4 +165,4 @@ class _Scorer:
         return torch.from_numpy(scales).float().square() / 12
 
     def _count(self, module: Module, grid: Grid, terms: Tensor) -> None:
-        self.losses[module.name][grid] += float(terms.nan_to_num(0).double().sum()) / (2 * self._tokens)
+        self.losses[module.name][grid] += float(terms.double().sum()) / (2 * self._tokens)

@@ -45,8 +45,8 @@ def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: F
 
 
 def other_bytes(spec: ModelSpec, side_files: list[Path]) -> int:
-    """The side files; the converted tokenizer and detokenizer, each smaller than those; and the graph's XML."""
-    return 3 * sum(path.stat().st_size for path in side_files) + 200_000 + 100_000 * spec.num_layers
+    """The side files; the converted tokenizer and detokenizer, at about 50 bytes a token; and the graph's XML."""
+    return sum(path.stat().st_size for path in side_files) + 500_000 + 90 * spec.vocab_size + 100_000 * spec.num_layers
 
 
 def check_grids(grids: dict[str, Grid], device: str, findings: Findings) -> None:
