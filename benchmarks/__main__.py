@@ -39,6 +39,9 @@ def _parser() -> argparse.ArgumentParser:
     own = command(solver.variants)
     own.add_argument("--scoring", nargs="+", default=["default"], help="as verify.source takes them")
     own.add_argument("--settings", nargs="+", default=[""], help="one quoted list of qpipe's settings a build")
+    own = command(solver.estimates, real_model=False)
+    own.add_argument("--layers", type=int, default=2)
+    own.add_argument("--samples", type=int, help="as calib.samples takes it")
     return parser
 
 

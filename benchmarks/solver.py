@@ -8,6 +8,10 @@ from pathlib import Path
 from benchmarks.builds import Built, build_with_qpipe, build_with_script
 from benchmarks.inputs import folder_of, scoring_windows, share_calibration
 from benchmarks.scores import score, source_logits
+from benchmarks.shapes import write_mistral_shape
+from qpipe.config.catalog import Catalog
+from qpipe.config.compose import compose
+from qpipe.plan.planner import make_plan
 from qpipe.support.files import Json, read_json, write_json
 
 RECIPE = ("quant=int4_sym", "quant.group_size=64")
@@ -54,3 +58,14 @@ def variants(options: argparse.Namespace, work: Path) -> None:
         )
         kl = {name: score(built.folder, windows, expected[name], source)["kl"] for name, windows in texts.items()}
         print(json.dumps({"settings": variant, **_cost(built), "kl": kl}), flush=True)
+
+
+def estimates(options: argparse.Namespace, work: Path) -> None:
+    """The solver's time and memory on some layers of Mistral-7B's shape, beside what the plan foretold."""
+    source = write_mistral_shape(work / f"mistral-{options.layers}", options.layers, folder_of("smollm2_135m"))
+    given = {"quant.group_size": 64} | ({"calib.samples": options.samples} if options.samples else {})
+    settings = compose({"model": str(source), "quant": "int4_sym", "until": "export", **given}, Catalog())
+    planned = make_plan(settings, Catalog().mappings())[1]
+    built = build_with_qpipe(source, work / "qpipe", RECIPE[0], *(f"{key}={value}" for key, value in given.items()))
+    seconds, memory = sum(planned.seconds.values()), max(planned.memory.values())
+    print(json.dumps({**_cost(built), "planned_seconds": round(seconds, 1), "planned_memory_bytes": round(memory)}))
