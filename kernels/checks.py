@@ -7,6 +7,7 @@ from itertools import cycle, product
 
 import torch
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
 from qpipe.kernels import scaled, weight_only
 from qpipe.kernels.device import HALF_TYPES, INTERPRETED, supports
@@ -233,6 +234,12 @@ def matmul_checks() -> list[Check]:
 
 def run_checks(checks: list[Check]) -> bool:
     """Print what fails and a count. True when all pass."""
-    faults = [fault for check in checks if (fault := check.run())]
-    print(*faults, f"{len(checks) - len(faults)} of {len(checks)} checks passed", sep="\n", flush=True)
+    faults, ran = [], 0
+    for check in checks:
+        try:
+            faults += [fault] if (fault := check.run()) else []
+            ran += 1
+        except OutOfResources:  # the tuner passes over such a tile
+            print(f"{check.name}: not run, as its tile needs more shared memory than this GPU has")
+    print(*faults, f"{ran - len(faults)} of {ran} checks passed", sep="\n", flush=True)
     return not faults

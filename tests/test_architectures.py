@@ -1,18 +1,15 @@
 """The streaming pass and the unquantized export against transformers' own model."""
 
-import numpy as np
 import openvino as ov
 import pytest
 import torch
 
 from qpipe.arch.stream import Stream
-from qpipe.runtime.reference import source_reference
-from qpipe.targets.openvino.pipelines import EXACT
 from qpipe.targets.openvino.scorer import feed, read_graph
+from tests.logits import TOKENS, assert_exports, assert_streams
 from tests.models import edit_json, make_model, transformers_logits
 from tests.running import RTN, Build, failed_checks, plan_of
 
-TOKENS = np.random.default_rng(0).integers(5, 260, 40)
 SHORT = {"original_max_position_embeddings": 16}
 ROPES = {
     "linear": {"factor": 4.0},
@@ -39,26 +36,8 @@ MODELS = {
 def test_logits_are_transformers_own(name, tmp_path):
     model = make_model(tmp_path / "m", **MODELS[name])
     expected, build = transformers_logits(model, TOKENS), Build(model, "quant=none")
-    streamed = source_reference(build.model.source, TOKENS[None], tmp_path / "memo.safetensors").logits(0)
-    assert streamed == pytest.approx(expected, abs=1e-4)
-
-    # A left-padded prompt beside a full one, then decoding from the cache.
-    request = ov.Core().compile_model(read_graph(build.folder), "CPU", EXACT).create_infer_request()
-    ids = np.stack([TOKENS[:36], np.concatenate([np.zeros(6, int), TOKENS[:30]])])
-    mask = (ids != 0).astype(np.int64)
-    inputs = {
-        "input_ids": ids,
-        "position_ids": np.maximum(mask.cumsum(1) - 1, 0),
-        "beam_idx": np.array([0, 1], np.int32),
-    }
-    logits = request.infer(inputs | {"attention_mask": mask})[0]
-    assert logits[0] == pytest.approx(expected[:36], abs=1e-3)
-    assert logits[1, 6:] == pytest.approx(expected[:30], abs=1e-3)
-    for step in range(3):
-        mask, at = np.pad(mask, ((0, 0), (0, 1)), constant_values=1), np.array([36 + step, 30 + step])
-        inputs |= {"input_ids": TOKENS[at, None], "position_ids": at[:, None], "attention_mask": mask}
-        assert request.infer(inputs)[0][:, 0] == pytest.approx(expected[at], abs=1e-3)
-
+    assert_streams(build, expected)
+    assert_exports(build, expected)
     verdict = build.verify()
     assert verdict["passed"], failed_checks(verdict)
 
@@ -78,7 +57,7 @@ def test_every_spelling_of_rope_is_the_same(model, name):
         edit_json(model / "config.json", **spelling)
         specs.append(plan_of(model).spec)
     assert specs[0] == specs[1] == specs[2]
-    assert specs[0].rope["rope_type"] == name
+    assert specs[0].layers[0].rope["rope_type"] == name
 
 
 def test_a_block_keeps_no_cache_and_no_weights(model):
@@ -87,7 +66,7 @@ def test_a_block_keeps_no_cache_and_no_weights(model):
     hidden = stream.embed(TOKENS[None])[0]
     with stream.block(0, len(TOKENS)) as block:
         assert torch.equal(block(hidden), block(hidden))
-    assert all(parameter.is_meta for parameter in block.layer.parameters())
+    assert not block.linears
 
 
 def test_the_cpu_plugin_fuses_the_graph(tiny):

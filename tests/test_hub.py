@@ -8,7 +8,10 @@ import pytest
 from pyarrow import parquet
 
 from tests.hub import TOKEN, Hub
+from tests.models import edit_json
 from tests.running import RTN, W8A8, computed, qpipe, report_of
+from tests.test_adapters import adapted
+from tests.test_pickles import pickled
 
 
 @pytest.fixture
@@ -46,6 +49,21 @@ def test_revision_subfolder_and_offline_mode(hub, tiny):
     qpipe(*words, "until=export", env={"HF_HUB_OFFLINE": "1"})
     assert computed("out") == [] and report_of("out")["source"]["revision"] == commit
     qpipe(f"model={tiny}", RTN, "until=export", "output=out")
+    assert computed("out") == []
+
+
+def test_an_adapter_on_a_pickled_base(hub, tmp_path):
+    adapter = adapted(tmp_path)[1]
+    qpipe(f"model={adapter}", RTN, "until=export", "output=local")
+    pickled(tmp_path / "base")
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="acme/base")
+    hub.publish("acme/base", files_of(tmp_path / "base"))
+    hub.publish("acme/adapter", files_of(adapter))
+    assert "after a download of" in qpipe("model=acme/adapter", RTN, "until=plan").stdout
+    assert not [name for name in hub.downloads if name.endswith((".bin", ".safetensors"))]
+    qpipe("model=acme/adapter", RTN, "until=export", "output=out")
+    assert report_of("out")["files"] == report_of("local")["files"]
+    qpipe("model=acme/adapter", RTN, "until=export", "output=out", env={"HF_HUB_OFFLINE": "1"})
     assert computed("out") == []
 
 

@@ -43,7 +43,29 @@ def test_stray_weight_files_are_not_read(model, tiny):
     assert rounded(model) == rounded(tiny)
 
 
-def test_stale_index(model):
+def test_a_missing_index(model, tiny):
+    (model / INDEX).unlink()
+    assert rounded(model) == rounded(tiny)
+    assert f"{INDEX} is missing" in plan_of(model).notes[0]
+    shutil.copy(model / LAST, model / "model.safetensors")
+    assert "several sets of weights" in refused(model)
+    (model / "model.safetensors").replace(model / LAST.replace("00003-of", "00002-of"))
+    assert "no index says which counts" in refused(model)
+    (model / LAST).unlink()
+    assert f"imply {LAST}, missing" in refused(model)
+
+
+def test_an_index_of_shards_that_are_gone(model, tiny):
+    index = (model / INDEX).read_bytes()
+    write_tensors(model, read_tensors(model), shards=False)
+    (model / INDEX).write_bytes(index)
+    assert rounded(model) == rounded(tiny)
+    assert "is stale" in plan_of(model).notes[0]
+    (model / "model.safetensors").unlink()
+    assert "missing from" in refused(model)
+
+
+def test_an_index_that_disagrees_with_its_shards(model):
     index = json.loads((model / INDEX).read_text())["weight_map"]
     edit_json(model / INDEX, weight_map=index | {"model.embed_tokens.weight": LAST})
     assert f"stale: it lists model.embed_tokens.weight in {LAST}" in refused(model)
@@ -53,8 +75,8 @@ def test_stale_index(model):
     ("name", "cause"),
     [
         ("consolidated.safetensors", "vendor's own layout"),
-        ("pytorch_model.bin", "pickled weights"),
-        ("adapter_config.json", "LoRA adapter"),
+        ("model.gguf", "only GGUF files"),
+        ("adapter_config.json", "no adapter_model.safetensors"),
     ],
 )
 def test_other_layouts(model, name, cause):

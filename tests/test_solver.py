@@ -11,6 +11,7 @@ from qpipe.quantization.solver import blocks, streams
 from qpipe.report.solver import CONDITIONS, solver_notes
 from qpipe.runtime.reference import dequantized_reference
 from qpipe.support import gpu
+from tests.families import new_model, saved
 from tests.models import edit_tensors, make_model, transformers_logits
 from tests.running import Build, failed_checks, hashes, plan_of, qpipe, refused, report_of
 
@@ -251,5 +252,10 @@ def test_the_plan_finds_the_gpu_that_torch_finds(tiny):
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_a_gpu_solves_as_well_as_the_cpu(tiny):
-    assert kl(tiny, "quant.solver.device=cuda") < 1.3 * kl(tiny, "quant.solver.device=cpu")
+@pytest.mark.parametrize("case", ["llama", "gemma2", "gptj", "bloom", "mixtral"])
+def test_a_gpu_solves_as_well_as_the_cpu_and_repeats_itself(case, tmp_path):
+    model = saved(new_model(case), tmp_path / "m")
+    assert kl(model, "quant.solver.device=cuda") < 1.3 * kl(model, "quant.solver.device=cpu")
+    words = ("quant.solver.device=cuda", "quant.bits_per_weight=6")
+    first, second = (quantized(model, *words, f"threads={threads}") for threads in (1, 3))
+    assert hashes(first.root / "quantize") == hashes(second.root / "quantize")

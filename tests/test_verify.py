@@ -48,7 +48,7 @@ def swap_key_and_value(nodes):
 
 
 def other_rope_base(nodes):
-    scale_constant(producer(nodes["model.rotary_emb"]), np.linspace(1, 0.9, 8).reshape(1, -1, 1))
+    scale_constant(producer(nodes["angles.0"]), np.linspace(1, 0.9, 8).reshape(1, -1, 1))
 
 
 def no_mask(nodes):

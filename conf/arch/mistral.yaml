@@ -1,12 +1,11 @@
 # Mistral: Llama's block with a sliding window and no biases.
 defaults: [llama, _self_]
 model_types: [mistral, ministral]
-transformers_type: mistral
-
-fields:
-  num_kv_heads: {default: 8}
-  max_positions: {default: 131072}
-  attention_bias: {key: null}
-  mlp_bias: {key: null}
-  sliding_window: {key: sliding_window, default: 4096}
-  layer_types: {key: layer_types}
+transformers_type: ='ministral' if layer_types else 'mistral'
+config: {intermediate_size: 14336, num_key_value_heads: 8, max_position_embeddings: 131072, sliding_window: 4096, layer_types: null}
+spec:
+  qkv_bias: false
+  attention_out_bias: false
+  mlp_bias: false
+  sliding_window: =sliding_window
+  layer_types: =layer_types

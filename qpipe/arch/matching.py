@@ -1,15 +1,16 @@
 """Accounts for every tensor of a checkpoint: used, listed as dropped, or refused. Nothing is filled in."""
 
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, field
 
+from qpipe.arch.naming import laid_out, matches, own_names
 from qpipe.arch.spec import ModelSpec
+from qpipe.checkpoint.lora import Update
 from qpipe.checkpoint.tensors import FLOAT_TYPES, TensorInfo
 from qpipe.errors import Findings, refusal, some_of
 from qpipe.support.files import Json
 
 _QUANTIZED_ENDINGS = ("qweight", "qzeros", "SCB", "weight_scale", "weight_scale_inv", "weight_packed", "absmax")
-_LORA_PARTS = {"lora_A", "lora_B", "base_layer"}
+_OTHER_HEADS = ("mtp", "v_head", "value_head", "score", "multiple_choice_head", "medusa_head")  # they read the model
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,13 @@ class TensorMap:
     used: dict[str, TensorInfo]  # by the spec's names
     dropped: tuple[str, ...]
     tied_copy: TensorInfo | None  # a head stored although the config ties it; `load` compares the two
+    vision: tuple[str, ...] = ()
+    updates: dict[str, Update] = field(default_factory=dict)  # a LoRA adapter's, by the weight that each changes
+
+    def infos(self) -> list[TensorInfo]:
+        """Every tensor that is read."""
+        factors = [info for update in self.updates.values() for info in (update.left, update.right, update.lengths)]
+        return [info for info in (*self.used.values(), self.tied_copy, *factors) if info]
 
 
 def refuse_derived(config: Json, tensors: dict[str, TensorInfo]) -> None:
@@ -26,54 +34,64 @@ def refuse_derived(config: Json, tensors: dict[str, TensorInfo]) -> None:
         signs.insert(0, "quantization_config in config.json")
     if signs:
         raise refusal(f"the checkpoint is already quantized ({some_of(signs, 2)}).", "use its float release.")
-    if lora := [name for name in tensors if _LORA_PARTS & set(name.split("."))]:
-        cause = f"the checkpoint holds LoRA tensors that are not merged ({some_of(lora, 2)})."
-        raise refusal(cause, "merge them with PEFT's merge_and_unload() and save the model again.")
 
 
-def match_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> TensorMap:
-    findings, prefix = Findings(), spec.names.optional_prefix
+def _place(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> tuple[TensorMap, dict[str, list[str]]]:
+    """The map, and the tensors that do not fit, by the kind of fault."""
     expected = {name: shape for module in spec.modules() for name, shape in module.tensors.items()}
-    head = f"{spec.names.head}.weight"
-    bare = not any(name.startswith(prefix) for name in tensors)  # saved from the base model's class
-    left = {prefix + name if bare and not name.startswith(spec.names.head) else name: i for name, i in tensors.items()}
+    vision = {name for name in tensors if matches(name, spec.names.vision)}
+    names, head = own_names(spec, [name for name in tensors if name not in vision]), spec.ends["head"].weight
+    left = laid_out(spec, {own: tensors[name] for name, own in names.items()})
     tied_copy = left.pop(head, None) if spec.tied else None
     if tied_copy and spec.embedding.weight not in left:
         left[spec.embedding.weight], tied_copy = tied_copy, None
     used = {name: left.pop(name) for name in expected if name in left}
+    checked = used | ({head: tied_copy} if tied_copy else {})
+    faults = {
+        "missing": [name for name in expected if name not in used],
+        "misshapen": [
+            f"{name} is {list(info.shape)}, not {list(shape)}"
+            for name, info in checked.items()
+            if info.shape != (shape := expected.get(name, spec.embedding.shape))
+        ],
+        "mistyped": [f"{name} is {info.dtype}" for name, info in checked.items() if info.dtype not in FLOAT_TYPES],
+        "unknown": [name for name in sorted(left) if not _is_spare(spec, name)],
+    }
+    return TensorMap(used, tuple(sorted(left)), tied_copy, tuple(sorted(vision))), faults
 
-    if missing := [name for name in expected if name not in used]:
+
+def _is_spare(spec: ModelSpec, name: str) -> bool:
+    """Whether the logits are known not to depend on a tensor."""
+    blocks, _, _ = spec.names.block.partition("{i}")
+    number = name.removeprefix(blocks).partition(".")[0] if name.startswith(blocks) else ""
+    is_past_the_end = number.isdecimal() and int(number) >= spec.num_layers
+    owner = name.removeprefix(spec.names.optional_prefix).partition(".")[0]
+    return is_past_the_end or owner in _OTHER_HEADS or matches(name, spec.names.buffers)
+
+
+def misfits(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> list[str]:
+    faults = _place(spec, tensors)[1]
+    unplaced = [f"{name} has no place" for name in faults["unknown"]]
+    return [*unplaced, *faults["misshapen"], *(f"{name} is absent" for name in faults["missing"])]
+
+
+def match_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> TensorMap:
+    (placed, faults), findings = _place(spec, tensors), Findings()
+    if missing := faults["missing"]:
         fix = "fetch the checkpoint again, or check that config.json and arch= belong to it."
-        if missing == [head]:
+        if missing == [spec.ends["head"].weight]:
             fix = "if the head shares the embedding, set tie_word_embeddings to true in config.json."
         findings.refuse(f"the checkpoint has no {some_of(missing)}.", fix)
-    checked = used | ({head: tied_copy} if tied_copy else {})
-    if misshapen := [
-        f"{name} is {list(info.shape)}, not {list(shape)}"
-        for name, info in checked.items()
-        if info.shape != (shape := expected.get(name, spec.embedding.shape))
-    ]:
+    if misshapen := faults["misshapen"]:
         findings.refuse(f"tensors do not fit config.json: {some_of(misshapen)}.", "use this model's own config.json.")
-    if mistyped := [f"{name} is {info.dtype}" for name, info in checked.items() if info.dtype not in FLOAT_TYPES]:
+    if mistyped := faults["mistyped"]:
         findings.refuse(f"weights must be BF16, F16 or F32: {some_of(mistyped)}.", "use the model's float release.")
-
-    # A spare tensor inside a module or a block would take part in its maths. One elsewhere does not.
-    owners = [
-        spec.names.embedding,
-        spec.names.final_norm,
-        spec.names.head,
-        *map(spec.block_name, range(spec.num_layers)),
-    ]
-    inside = tuple(f"{owner}." for owner in owners)
-    if unknown := [
-        name
-        for name in sorted(left)
-        if name.startswith(inside) and not any(fnmatchcase(name, pattern) for pattern in spec.names.buffers)
-    ]:
+    if unknown := faults["unknown"]:
         cause = f"the mapping {spec.family} has no place for {some_of(unknown)}."
-        findings.refuse(cause, "check config.json's bias settings, or use a mapping for this model's family.")
+        fix = "check config.json's bias settings, or use a mapping for this family; its names.buffers drops a tensor."
+        findings.refuse(cause, fix)
     findings.raise_problems()
-    return TensorMap(used, tuple(sorted(left)), tied_copy)
+    return placed
 
 
 def note_dropped(spec: ModelSpec, tensors: TensorMap, findings: Findings) -> None:

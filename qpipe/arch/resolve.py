@@ -1,137 +1,136 @@
-"""config.json and the mappings -> a ModelSpec."""
+"""config.json and a mapping -> a ModelSpec."""
 
-import importlib.util
-from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-from qpipe.arch.rope import is_positive, read_rope
-from qpipe.arch.spec import LINEAR_ROLES, NORM_ROLES, ModelSpec
-from qpipe.config.mapping import ConfigField, Mapping
+from qpipe.arch.formulas import keys_of
+from qpipe.arch.properties import FIX_CONFIG, LAYER_KEYS, PER_LAYER, WHOLE_MODEL, Config, formulas_of
+from qpipe.arch.rope import read_rope
+from qpipe.arch.spec import Layer, ModelSpec
+from qpipe.arch.wiring import END_ROLES, EXPERT_ROLES, LINEAR_ROLES, NORM_ROLES
+from qpipe.config.mapping import Mapping
 from qpipe.errors import Findings, nearest, refusal
 from qpipe.support.files import Json
 
-MAX_LAYERS = 1024
-_REQUIRED: dict[str, type] = {
-    "hidden_size": int,
-    "intermediate_size": int,
-    "num_layers": int,
-    "num_heads": int,
-    "vocab_size": int,
-    "max_positions": int,
-    "norm_eps": float,
-    "activation": str,
-    "rope_theta": float,
+MAX_LAYERS, MAX_EXPERTS = 1024, 65536  # of all blocks together
+_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
+    **dict.fromkeys(("gelu_tanh", "gelu_new", "gelu_fast", "gelu_pytorch_tanh", "gelu_accurate"), "gelu_tanh"),
+    "relu": "relu",
 }
-_OPTIONAL: dict[str, type] = {
-    "num_kv_heads": int,
-    "head_dim": int,
-    "attention_bias": bool,
-    "mlp_bias": bool,
-    "tied": bool,
-    "sliding_window": int,
-    "layer_types": list,
-}
-_EXPECTED = {int: "a positive whole number", float: "a positive number", bool: "true or false", str: "text"}
-_FIX_CONFIG = "correct config.json, or fetch it again."
+_ONLY_FOR_LAYERS = ("num_layers", "sliding_window", "layer_types", "rope_types")
 
 
-def choose_mapping(config: Json, chosen: Mapping | None, known: Sequence[Mapping], findings: Findings) -> Mapping:
-    model_type = config.get("model_type")
-    mapping = chosen or next((item for item in known if model_type in item.model_types), None)
-    if mapping and model_type in mapping.model_types:
-        return mapping
-    types = ", ".join(sorted({name for item in known for name in item.model_types}))
-    declare = f"write a mapping with `model_types: [{model_type}]` in arch/ of your --config-dir."
-    if _in_transformers(str(model_type)):
-        # Verify would compare the build with the wrong maths, and pass it.
-        cause = f"model_type {model_type!r} is a family of its own, with no mapping (known types: {types})."
-        raise refusal(cause, f"if its maths are those of a known family, {declare}")
-    if mapping is None:
-        cause = f"config.json has model_type {model_type!r}, which no mapping lists (known types: {types})."
-        raise refusal(cause, f"if it is a known family under a new name, say so, as in arch=llama, or {declare}")
-    findings.note(f"model_type {model_type!r} is read as {mapping.name}, and verified against that family's maths.")
-    return mapping
-
-
-def _in_transformers(model_type: str) -> bool:
-    package = importlib.util.find_spec("transformers")
-    folder = model_type.replace("-", "_").removesuffix("_text")
-    if package is None or package.origin is None or not folder.isidentifier():
-        return False
-    return (Path(package.origin).parent / "models" / folder).is_dir()
-
-
-def make_spec(config: Json, mapping: Mapping, findings: Findings) -> ModelSpec:
-    _check_mapping(mapping)
-    own = Findings()
-    values = {name: _read(config, mapping, name, kind, own) for name, kind in (_REQUIRED | _OPTIONAL).items()}
+def make_spec(stored: Json, mapping: Mapping, findings: Findings) -> ModelSpec:
+    check_mapping(mapping)
+    assert mapping.names
+    config, own, values = Config(stored, mapping), Findings(), dict[str, Any]()
+    for what, formula in mapping.unsupported.items():
+        if config.value(formula):
+            cause = (
+                f"config.json has {config.shown(formula)}: {what}, which the mapping {mapping.name} does not compute."
+            )
+            own.refuse(cause, "use another model of this family; do not edit the key, as the weights depend on it.")
+    for name in WHOLE_MODEL:
+        with own.collect():
+            values[name] = config.read(name)
     own.raise_problems()
+    for text, formula in mapping.notes.items():
+        if config.value(formula):
+            findings.note(f"{text} ({config.shown(formula)}).")
     values["num_kv_heads"] = values["num_kv_heads"] or values["num_heads"]
     values["head_dim"] = values["head_dim"] or values["hidden_size"] // values["num_heads"]
-    if values["num_layers"] > MAX_LAYERS:
-        raise refusal(f"config.json has {values['num_layers']} layers; the limit is {MAX_LAYERS}.", _FIX_CONFIG)
-    if values["num_heads"] % values["num_kv_heads"]:
-        own.refuse(f"{values['num_heads']} heads cannot share {values['num_kv_heads']} KV heads.", _FIX_CONFIG)
-    if values["head_dim"] % 2 or not values["head_dim"]:
-        own.refuse(f"rotary positions need an even head size, not {values['head_dim']}.", _FIX_CONFIG)
-    own.raise_problems()
-    rope: Json = {}
-    with findings.collect():  # the tensors can be checked without it
-        rope = read_rope(config, values["rope_theta"], values["head_dim"], values["max_positions"], findings)
-    windows = _windows(values["sliding_window"], values["layer_types"], values["num_layers"])
-    for name in ("rope_theta", "sliding_window", "layer_types"):
-        del values[name]
-    values |= {name: bool(values[name]) for name, kind in _OPTIONAL.items() if kind is bool}
-    return ModelSpec(
-        mapping.name, mapping.transformers_type, mapping.names, mapping.feeds, rope=rope, windows=windows, **values
-    )
+    values["rotary_dim"] = (values["rotary_dim"] or values["head_dim"]) if values["positions"] == "rotary" else 0
+    _check_sizes(values)
+    if values["activation"] not in _ACTIVATIONS:
+        cause = f"qpipe has no activation {values['activation']!r} (it has {', '.join(_ACTIVATIONS)})."
+        findings.refuse(cause, "check the activation in config.json.")
+    values["activation"] = _ACTIVATIONS.get(values["activation"], "")
+    modules = {role: name for role, formula in mapping.names.modules.items() if (name := config.value(formula))}
+    layers = _layers(config, values, findings)
+    kept = {name: value for name, value in values.items() if name not in _ONLY_FOR_LAYERS}
+    names = replace(mapping.names, modules=modules)
+    spec = ModelSpec(mapping.name, config.value(mapping.transformers_type), names, layers, **kept)
+    _check_roles(spec)
+    return spec
 
 
-def _check_mapping(mapping: Mapping) -> None:
-    findings, roles = Findings(), (*NORM_ROLES, *LINEAR_ROLES)
-    readers = [reader for listed in mapping.feeds.values() for reader in listed]
+def check_mapping(mapping: Mapping) -> None:
+    if mapping.names is None:
+        raise refusal(f"the mapping {mapping.name} has no names.", "start it with `defaults: [llama, _self_]`.")
+    findings, stacked = Findings(), [role for roles in mapping.names.stacked.values() for role in roles]
+    read = [key for formula in formulas_of(mapping) for key in keys_of(formula)]
     for section, used, valid in (
-        ("fields", mapping.fields, [*_REQUIRED, *_OPTIONAL]),
-        ("names.modules", mapping.names.modules, roles),
-        ("feeds", mapping.feeds, roles),
-        ("feeds", readers, LINEAR_ROLES),
+        ("spec", mapping.spec, [*WHOLE_MODEL, *PER_LAYER]),
+        ("names.modules", mapping.names.modules, [*END_ROLES, *NORM_ROLES, *LINEAR_ROLES, *EXPERT_ROLES]),
+        ("names.stacked", stacked, EXPERT_ROLES),
+        ("a formula", read, [*mapping.config, *LAYER_KEYS]),
     ):
         for name in used:
             if name not in valid:
-                cause = f"the mapping {mapping.name} has {name!r} under {section}, where it means nothing."
-                findings.refuse(cause, f"did you mean {nearest(name, valid)}?")
-    if missing := [role for role in roles if role not in mapping.names.modules]:
-        findings.refuse(
-            f"the mapping {mapping.name} names no module for {', '.join(missing)}.", "add to names.modules."
-        )
-    if not _in_transformers(mapping.transformers_type):
-        cause = f"the mapping {mapping.name} has transformers_type {mapping.transformers_type!r}, unknown there."
-        findings.refuse(cause, "name the model_type whose decoder layer computes this family's block.")
+                more = " A key of config.json needs a default under `config`." if used is read else ""
+                cause = f"the mapping {mapping.name} has {name!r} in {section}, where it means nothing."
+                findings.refuse(cause, f"did you mean {nearest(name, valid)}?{more}")
     findings.raise_problems()
 
 
-def _read(config: Json, mapping: Mapping, name: str, kind: type, findings: Findings) -> Any:
-    field = mapping.fields.get(name, ConfigField())
-    value = config.get(field.key, field.default) if field.key else field.default
-    if value is None and name == "rope_theta":
-        value = field.default
-    if value is None:
-        if name in _REQUIRED:
-            findings.refuse(f"config.json has no {field.key or name}.", _FIX_CONFIG)
-        return None
-    if kind is float and type(value) is int:
-        value = float(value)
-    if type(value) is not kind or (kind in (int, float) and not is_positive(value)):
-        cause = f"config.json has {field.key or name}={value!r}, which is not {_EXPECTED.get(kind, 'a list')}."
-        findings.refuse(cause, _FIX_CONFIG)
-    return value
+def _check_sizes(values: Json) -> None:
+    heads, kv_heads, size, turned = (values[key] for key in ("num_heads", "num_kv_heads", "head_dim", "rotary_dim"))
+    layers, experts, picked = values["num_layers"], values["num_experts"], values["experts_per_token"]
+    findings = Findings()
+    for is_wrong, cause in (
+        (layers > MAX_LAYERS, f"config.json has {layers} layers; the limit is {MAX_LAYERS}."),
+        (layers * experts > MAX_EXPERTS, f"config.json has {layers * experts} experts; the limit is {MAX_EXPERTS}."),
+        (not size, f"{values['hidden_size']} channels are too few for {heads} heads."),
+        (heads % kv_heads, f"{heads} heads cannot share {kv_heads} KV heads."),
+        (kv_heads % values["qkv_groups"], f"{kv_heads} KV heads do not make {values['qkv_groups']} equal groups."),
+        (turned % 2 or turned > size, f"rotary positions need an even size up to the head's {size}, not {turned}."),
+        (experts and not 0 < picked <= experts, f"a token cannot pick {picked} of {experts} experts."),
+        (values["tied"] and values["head_bias"], "config.json ties a head that has a bias, which qpipe does not read."),
+    ):
+        if is_wrong:
+            findings.refuse(cause, FIX_CONFIG)
+    findings.raise_problems()
 
 
-def _windows(window: int | None, layer_types: list[Any] | None, count: int) -> tuple[int | None, ...]:
-    if layer_types is None:
-        return (window,) * count
-    kinds = ("full_attention", "sliding_attention")
-    if len(layer_types) != count or any(kind not in kinds for kind in layer_types):
-        raise refusal(f"layer_types must list {' or '.join(kinds)} for each of the {count} layers.", _FIX_CONFIG)
-    return tuple(window if kind == "sliding_attention" else None for kind in layer_types)
+def _layers(config: Config, values: Json, findings: Findings) -> tuple[Layer, ...]:
+    count, listed, kinds = values["num_layers"], values["layer_types"], ("full_attention", "sliding_attention")
+    if listed is not None and (len(listed) != count or any(kind not in kinds for kind in listed)):
+        raise refusal(f"layer_types must list {' or '.join(kinds)} for each of the {count} layers.", FIX_CONFIG)
+    layers = []
+    for index in range(count):
+        sliding = listed[index] == kinds[1] if listed else config.read("sliding", i=index)
+        own, rope = {name: config.read(name, i=index, sliding=sliding) for name in PER_LAYER}, {}
+        if values["positions"] == "rotary":
+            with findings.collect():  # the tensors can be checked without it
+                rope = read_rope(own["rope"], own["rope_theta"], config.stored, values, findings)
+        window, scale = values["sliding_window"] if sliding else None, own["attention_scale"]
+        has_experts = own["has_experts"] and values["num_experts"] > 0
+        layers.append(Layer(window, rope, scale or values["head_dim"] ** -0.5, has_experts))
+    return tuple(layers)
+
+
+def _check_roles(spec: ModelSpec) -> None:
+    """The modules must make a model, and each of them must have a place in it."""
+    named, findings = set(spec.names.modules), Findings()
+    needed = {"embedding", "final_norm", "head", "attention_norm", "attention_out"}
+    needed |= set() if "qkv" in named else {"query", "key", "value"}
+    needed |= set() if spec.parallel else {"mlp_norm"}
+    needed |= {"positions"} if spec.positions == "learned" else set()
+    if any(layer.has_experts for layer in spec.layers):
+        needed |= {"router", *EXPERT_ROLES}
+    if not all(layer.has_experts for layer in spec.layers):
+        needed |= {"down"} | (set() if "gate_up" in named else {"up"})
+    if missing := sorted(needed - named):
+        findings.refuse(f"the mapping {spec.family} names no module for {', '.join(missing)}.", "add to names.modules.")
+    for holds, what in (
+        ("qkv" in named and named & {"query", "key", "value"}, "qkv and separate projections"),
+        ("gate_up" in named and named & {"gate", "up"}, "gate_up and separate projections"),
+        ("positions" in named and spec.positions != "learned", f"a table of positions and {spec.positions} ones"),
+        (spec.parallel and spec.num_experts, "experts and parallel branches"),
+        (spec.normed_head and spec.tied, "a normed head and a tied one"),
+    ):
+        if holds:
+            findings.refuse(f"the mapping {spec.family} has both {what}.", "set one of them to null.")
+    findings.raise_problems()

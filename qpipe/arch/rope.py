@@ -1,4 +1,4 @@
-"""Rotary position settings in every spelling that configs use, and the frequencies that they stand for."""
+"""Rotary position settings in every spelling that configs use, the frequencies that they stand for, and ALiBi."""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +19,9 @@ _NEEDS = {
     "yarn": (),
 }
 _NUMBERS = ("rope_theta", "factor", "attention_factor", "beta_fast", "beta_slow", "low_freq_factor", "high_freq_factor")
+_OTHER_KEYS = ("rope_type", "short_factor", "long_factor", "mscale", "mscale_all_dim", "truncate", "finetuned")
 _ORIGINAL = "original_max_position_embeddings"
+READ_WITH_ROPE = (_ORIGINAL, "partial_rotary_factor")  # at config.json's top, in any family
 
 
 @dataclass(frozen=True)
@@ -34,20 +36,26 @@ def is_positive(value: Any) -> bool:
     return type(value) in (int, float) and 0 < value < 1e30
 
 
-def read_rope(config: Json, theta: float, head_dim: int, max_positions: int, findings: Findings) -> Json:
+def read_rope(given: Json, theta: float, config: Json, properties: Json, findings: Findings) -> Json:
     """One spelling: `rope_type`, `rope_theta`, and the type's own keys."""
     fix = "correct the rope settings in config.json."
-    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+    size, max_positions = properties["rotary_dim"], properties["max_positions"]
+    if any(isinstance(value, dict) for value in given.values()):
         raise refusal("config.json's rope settings are not one flat object.", fix)
     rope = {key: value for key, value in given.items() if value is not None}
     old_spelling = rope.pop("type", "default")
-    kind = str(rope.setdefault("rope_type", old_spelling))
+    named = str(rope.get("rope_type", old_spelling))
+    kind = rope["rope_type"] = properties["rope_types"].get(named, named)
     rope.setdefault("rope_theta", theta)
     if kind not in _NEEDS:
         raise refusal(f"config.json has the unknown rope type {kind!r} (known: {', '.join(_NEEDS)}).", fix)
-    if rope.pop("partial_rotary_factor", config.get("partial_rotary_factor") or 1) != 1:
+    share = rope.pop("partial_rotary_factor", config.get("partial_rotary_factor"))
+    if share is not None and not (is_positive(share) and int(properties["head_dim"] * share) == size):
         raise refusal("config.json has a partial_rotary_factor, which this family's block does not apply.", fix)
+    if unknown := sorted(set(rope) - {*_NUMBERS, *_OTHER_KEYS, _ORIGINAL}):
+        raise refusal(
+            f"config.json has the unknown rope setting {', '.join(unknown)}.", "remove it if it has no effect."
+        )
     if kind in ("llama3", "yarn", "longrope"):
         rope[_ORIGINAL] = config.get(_ORIGINAL) or rope.get(_ORIGINAL, max_positions)
     if missing := [key for key in _NEEDS[kind] if key not in rope]:
@@ -56,8 +64,8 @@ def read_rope(config: Json, theta: float, head_dim: int, max_positions: int, fin
         if key in rope and not is_positive(rope[key]):
             raise refusal(f"the rope setting {key}={rope[key]!r} is not a positive number.", fix)
     for key in _NEEDS["longrope"] if kind == "longrope" else ():
-        if not (isinstance(rope[key], list) and len(rope[key]) == head_dim // 2 and all(map(is_positive, rope[key]))):
-            raise refusal(f"the rope setting {key} must list {head_dim // 2} positive numbers.", fix)
+        if not (isinstance(rope[key], list) and len(rope[key]) == size // 2 and all(map(is_positive, rope[key]))):
+            raise refusal(f"the rope setting {key} must list {size // 2} positive numbers.", fix)
     if kind in ("yarn", "longrope"):
         rope.setdefault("factor", max_positions / rope[_ORIGINAL])
     if kind == "dynamic":
@@ -102,3 +110,14 @@ def _yarn(rope: Json, plain: Array, head_dim: int) -> Frequencies:
     paired = rope.get("mscale") and rope.get("mscale_all_dim")
     default_gain = gain(rope["mscale"]) / gain(rope["mscale_all_dim"]) if paired else gain(1)
     return Frequencies(plain * (1 - slowed + slowed / factor), rope.get("attention_factor", default_gain))
+
+
+def paired_order(rotary_dim: int, head_dim: int) -> Array:
+    """An order of a head's channels in which neighbouring pairs become two halves. It changes no score."""
+    return np.concatenate([np.arange(0, rotary_dim, 2), np.arange(1, rotary_dim, 2), np.arange(rotary_dim, head_dim)])
+
+
+def alibi_slopes(heads: int) -> Array:
+    """A geometric series for the largest power of two among the heads, and terms between those for the rest."""
+    whole = 2 ** int(math.log2(heads))
+    return 2.0 ** (-8 / whole * np.concatenate([np.arange(whole) + 1, np.arange(heads - whole) + 0.5]))

@@ -2,27 +2,15 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
+import numpy as np
+
+from qpipe.arch import wiring
+from qpipe.arch.wiring import EXPERT_ROLES, NORM_ROLES, Step, expert_role
+from qpipe.checkpoint.tensors import Array
 from qpipe.config.mapping import Names
-
-NORM_ROLES = ("attention_norm", "mlp_norm")
-LINEAR_ROLES = ("query", "key", "value", "attention_out", "gate", "up", "down")
-
-
-@dataclass(frozen=True)
-class Sublayer:
-    """Roles of one half of a block: stream += writer(f(readers(norm(stream))))."""
-
-    norm: str
-    readers: tuple[str, ...]
-    writer: str
-
-
-SUBLAYERS = (
-    Sublayer("attention_norm", ("query", "key", "value"), "attention_out"),
-    Sublayer("mlp_norm", ("gate", "up"), "down"),
-)
 
 
 @dataclass(frozen=True)
@@ -43,6 +31,11 @@ class Module:
         return f"{self.name}.bias"
 
     @property
+    def kind(self) -> str:
+        """The role, without an expert's number."""
+        return self.role.partition(":")[0]
+
+    @property
     def count(self) -> int:
         return math.prod(self.shape)
 
@@ -56,65 +49,169 @@ class Module:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """What can differ from block to block."""
+
+    window: int | None
+    rope: dict[str, Any]  # empty unless positions are rotary
+    attention_scale: float
+    has_experts: bool
+
+
+@dataclass(frozen=True)
 class ModelSpec:
+    """docs/architectures.md explains the properties."""
+
     family: str
-    transformers_type: str
+    transformers_type: str | None
     names: Names
-    feeds: dict[str, tuple[str, ...]]
+    layers: tuple[Layer, ...]
+    vocab_size: int
     hidden_size: int
     intermediate_size: int
-    num_layers: int
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    vocab_size: int
     max_positions: int
-    norm_eps: float
     activation: str
-    attention_bias: bool
-    mlp_bias: bool
     tied: bool
-    rope: dict[str, Any]
-    windows: tuple[int | None, ...]  # each block's sliding window
+    norm: str
+    norm_eps: float
+    norm_adds_one: bool
+    parallel: bool
+    qkv_bias: bool
+    attention_out_bias: bool
+    mlp_bias: bool
+    head_bias: bool
+    qkv_groups: int
+    qkv_order: str
+    transposed: bool
+    positions: str
+    rotary_dim: int
+    rotary_pairs: bool
+    position_offset: int
+    alibi_scale: float
+    embedding_scale: float
+    attention_cap: float | None
+    logit_cap: float | None
+    normed_head: bool
+    num_experts: int
+    experts_per_token: int
+    expert_size: int
+    normed_routing: bool
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        return tuple(layer.window for layer in self.layers)
+
+    @cached_property
+    def ends(self) -> dict[str, Module]:
+        """The modules outside the blocks, by role. A tied head is here too, under its own name."""
+        table, norm = (self.vocab_size, self.hidden_size), ((self.hidden_size,), self.norm == "layer")
+        layout: dict[str, tuple[tuple[int, ...], bool]] = {
+            "embedding": (table, False),
+            "positions": ((self.max_positions + self.position_offset, self.hidden_size), False),
+            "embedding_norm": norm,
+            "final_norm": norm,
+            "head": (table, self.head_bias),
+        }
+        names = self.names.modules
+        return {role: Module(name, role, *rest) for role, rest in layout.items() if (name := names.get(role))}
 
     @property
     def embedding(self) -> Module:
-        return Module(self.names.embedding, "embedding", (self.vocab_size, self.hidden_size))
+        return self.ends["embedding"]
 
     @property
     def final_norm(self) -> Module:
-        return Module(self.names.final_norm, "final_norm", (self.hidden_size,))
+        return self.ends["final_norm"]
 
     @property
     def head(self) -> Module:
         """The output layer: the embedding itself when they are tied."""
-        return self.embedding if self.tied else Module(self.names.head, "head", self.embedding.shape)
+        return self.ends["embedding" if self.tied else "head"]
 
     def block_name(self, index: int) -> str:
         return self.names.block.replace("{i}", str(index))
 
     def block(self, index: int) -> dict[str, Module]:
         """A block's modules by role."""
-        hidden, inner = self.hidden_size, self.intermediate_size
+        return self._blocks[index]
+
+    @cached_property
+    def _blocks(self) -> list[dict[str, Module]]:
+        return [self._block(index) for index in range(self.num_layers)]
+
+    def _block(self, index: int) -> dict[str, Module]:
+        hidden, inner, prefix, names = self.hidden_size, self.intermediate_size, self.block_name(index), self.names
         queries, keys = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         layout: dict[str, tuple[tuple[int, ...], bool]] = {
-            "attention_norm": ((hidden,), False),
-            "query": ((queries, hidden), self.attention_bias),
-            "key": ((keys, hidden), self.attention_bias),
-            "value": ((keys, hidden), self.attention_bias),
-            "attention_out": ((hidden, queries), self.attention_bias),
-            "mlp_norm": ((hidden,), False),
-            "gate": ((inner, hidden), self.mlp_bias),
-            "up": ((inner, hidden), self.mlp_bias),
-            "down": ((hidden, inner), self.mlp_bias),
+            role: ((self.head_dim if role in ("query_norm", "key_norm") else hidden,), self.norm == "layer")
+            for role in NORM_ROLES
         }
-        prefix = self.block_name(index)
-        return {role: Module(f"{prefix}.{self.names.modules[role]}", role, *rest) for role, rest in layout.items()}
+        layout |= {
+            "query": ((queries, hidden), self.qkv_bias),
+            "key": ((keys, hidden), self.qkv_bias),
+            "value": ((keys, hidden), self.qkv_bias),
+            "qkv": ((queries + 2 * keys, hidden), self.qkv_bias),
+            "attention_out": ((hidden, queries), self.attention_out_bias),
+        }
+        experts = self.num_experts if self.layers[index].has_experts else 0
+        if experts:
+            layout["router"] = ((experts, hidden), False)
+        else:
+            shapes = {"gate": (inner, hidden), "up": (inner, hidden), "gate_up": (2 * inner, hidden)}
+            layout |= {role: (shape, self.mlp_bias) for role, shape in (shapes | {"down": (hidden, inner)}).items()}
+        modules = [
+            Module(f"{prefix}.{name}", role, *rest)
+            for role, rest in layout.items()
+            if (name := names.modules.get(role))
+        ]
+        wide = (self.expert_size, hidden)
+        modules += [
+            Module(f"{prefix}.{names.modules[role]}".replace("{e}", str(number)), expert_role(role, number), shape)
+            for number in range(experts)
+            for role, shape in zip(EXPERT_ROLES, (wide, wide, wide[::-1]), strict=True)
+        ]
+        return {module.role: module for module in modules}
+
+    def steps(self, index: int) -> tuple[Step, ...]:
+        return wiring.wire(self.block(index), self.parallel, self.num_experts * self.layers[index].has_experts)
+
+    def input_sets(self, index: int) -> list[tuple[str, ...]]:
+        return wiring.input_sets(self.steps(index))
+
+    def feeds(self, index: int) -> dict[str, tuple[str, ...]]:
+        is_gated = not {"gate", "gate_up"}.isdisjoint(self.block(index))
+        return wiring.feeds(self.steps(index), is_gated or self.activation == "relu")
+
+    @property
+    def qkv_widths(self) -> dict[str, int]:
+        """The runs of rows in each group of a fused projection, in their order."""
+        heads = {"q": self.num_heads, "k": self.num_kv_heads, "v": self.num_kv_heads}
+        return {part: heads[part] * self.head_dim // self.qkv_groups for part in self.qkv_order}
+
+    def producing_rows(self, producer: Module) -> Array:
+        """For each input channel of the layers that a module feeds, the row of the module that it comes from."""
+        rows = np.arange(producer.shape[0])
+        if producer.role == "gate_up":
+            return rows[len(rows) // 2 :]
+        if producer.role == "qkv":
+            parts = np.repeat(list(self.qkv_widths), list(self.qkv_widths.values()))
+            rows = rows[np.tile(parts, self.qkv_groups) == "v"]
+        if producer.role in ("qkv", "value"):  # the query heads of a group read the same value head
+            return rows.reshape(-1, self.head_dim).repeat(self.num_heads // self.num_kv_heads, axis=0).reshape(-1)
+        return rows
 
     def parts(self) -> dict[str, list[Module]]:
         """The units of streaming and of resuming, in order."""
+        first = [module for role, module in self.ends.items() if role not in ("final_norm", "head")]
         blocks = {block_part(index): list(self.block(index).values()) for index in range(self.num_layers)}
-        return {"embedding": [self.embedding], **blocks, "head": [self.final_norm, *([] if self.tied else [self.head])]}
+        return {"embedding": first, **blocks, "head": [self.final_norm, *([] if self.tied else [self.head])]}
 
     def modules(self) -> list[Module]:
         return [module for part in self.parts().values() for module in part]
@@ -122,13 +219,22 @@ class ModelSpec:
     def matrices(self) -> list[Module]:
         return [module for module in self.modules() if module.is_matrix]
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         return sum(module.count for module in self.matrices())
 
-    @property
+    def share_of_tokens(self, module: Module) -> float:
+        """How many of the tokens go through a module, on average."""
+        return self.experts_per_token / self.num_experts if module.kind in EXPERT_ROLES else 1
+
+    @cached_property
+    def active_parameters(self) -> float:
+        return sum(module.count * self.share_of_tokens(module) for module in self.matrices())
+
+    @cached_property
     def block_parameters(self) -> int:
-        return sum(module.count for module in self.block(0).values())
+        """Of the largest block."""
+        return max(sum(module.count for module in block.values()) for block in self._blocks)
 
 
 def block_part(index: int) -> str:

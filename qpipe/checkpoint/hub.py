@@ -1,20 +1,26 @@
 """Checkpoints on the Hugging Face Hub, in its own cache. Headers are read without downloading the weights."""
 
+import io
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-from qpipe.checkpoint.source import INDEX_FILE, SIDE_FILES, Source
+from qpipe.checkpoint.lora import ADAPTER_CONFIG
+from qpipe.checkpoint.pickles import read_pickle
+from qpipe.checkpoint.source import INDEX_FILE, PICKLE_INDEX_FILE, SIDE_FILES, Source
 from qpipe.checkpoint.tensors import TensorInfo
 from qpipe.config.schema import ModelSettings
 from qpipe.errors import Refusal, one_line, refusal
 
 TIMEOUT_SECONDS = 15
+_DESCRIPTIONS = ("config.json", ADAPTER_CONFIG)  # every model has one of them
 _LOGIN = "run `hf auth login` or set HF_TOKEN"
 
 
@@ -44,6 +50,40 @@ def explain(error: Exception, repository: str) -> Refusal:
     return refusal(f"{repository} cannot be fetched from the Hub: {one_line(error)}", fix)
 
 
+class _Ranges(io.RawIOBase):
+    """A file on the Hub, read a range of bytes at a time."""
+
+    def __init__(self, url: str, label: str) -> None:
+        self._url, self._label, self._at = url, label, 0
+        try:
+            self._size = hub.get_hf_file_metadata(url, timeout=TIMEOUT_SECONDS).size or 0
+        except Exception as error:
+            raise explain(error, label) from None
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._at = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: self._size}[whence]
+        return self._at
+
+    def readinto(self, buffer: Any) -> int:
+        count = max(0, min(len(buffer), self._size - self._at))
+        if count:
+            headers = build_hf_headers() | {"Range": f"bytes={self._at}-{self._at + count - 1}"}
+            try:
+                response = hub.get_session().get(self._url, headers=headers, timeout=TIMEOUT_SECONDS)
+                hub.hf_raise_for_status(response)
+                buffer[:count] = response.content
+            except Exception as error:
+                raise explain(error, self._label) from None
+        self._at += count
+        return count
+
+
 class Repository(Source):
     """One commit of a repository. The side files are downloaded at once, the weights on `fetch`."""
 
@@ -51,19 +91,24 @@ class Repository(Source):
         self.label, self.revision = model.id, commit
         self._subfolder = PurePosixPath(model.subfolder or "")
         self.files = {path.name for path in map(PurePosixPath, paths) if path.parent == self._subfolder}
-        if "config.json" not in self.files:
+        first = next((name for name in _DESCRIPTIONS if name in self.files), None)
+        if first is None:
             others = sorted(str(PurePosixPath(path).parent) for path in paths if path.endswith("/config.json"))
             fix = f"set model.subfolder={others[0]}." if others else "name a repository in transformers' layout."
             raise refusal(f"{model.id} has no {self._subfolder / 'config.json'}.", fix)
         if model.revision != commit:
-            self._download("config.json", model.revision)  # records the branch's commit, for offline runs
-        self.folder = self._download("config.json", commit).parent
-        for name in sorted(self.files & {*SIDE_FILES, INDEX_FILE}):
+            self._download(first, model.revision)  # records the branch's commit, for offline runs
+        self.folder = self._download(first, commit).parent
+        for name in sorted(self.files & {*SIDE_FILES, INDEX_FILE, PICKLE_INDEX_FILE, ADAPTER_CONFIG}):
             self.fetch(name)
 
     def header(self, file: str) -> dict[str, TensorInfo]:
         if (self.folder / file).exists():
             return super().header(file)
+        if file.endswith(".bin"):
+            url = hub.hf_hub_url(self.label, self._path(file), revision=self.revision)
+            ranges = io.BufferedReader(_Ranges(url, f"{self.label} ({file})"), 2**18)
+            return read_pickle(ranges, file, f"{file} of {self.label}", locate=False)
         try:
             remote = hub.parse_safetensors_file_metadata(self.label, self._path(file), revision=self.revision)
         except Exception as error:  # the client's network errors share no base class
@@ -103,12 +148,12 @@ def open_repository(model: ModelSettings) -> Source:
 
 
 def _cached(model: ModelSettings) -> Source | None:
-    name = PurePosixPath(model.subfolder or "") / "config.json"
-    try:
-        config = hub.try_to_load_from_cache(model.id, str(name), revision=model.revision)
-    except errors.HFValidationError:
-        return None
-    if not isinstance(config, str):
-        return None
-    commit = Path(config).parents[len(name.parts) - 1].name
-    return Source(Path(config).parent.absolute(), f"the cached copy of {model.id}", commit)
+    for name in (PurePosixPath(model.subfolder or "") / file for file in _DESCRIPTIONS):
+        try:
+            found = hub.try_to_load_from_cache(model.id, str(name), revision=model.revision)
+        except errors.HFValidationError:
+            return None
+        if isinstance(found, str):
+            commit = Path(found).parents[len(name.parts) - 1].name
+            return Source(Path(found).parent.absolute(), f"the cached copy of {model.id}", commit)
+    return None

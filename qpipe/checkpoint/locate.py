@@ -3,17 +3,49 @@
 import re
 from pathlib import Path
 
+from qpipe.checkpoint.adapted import Adapted
+from qpipe.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from qpipe.checkpoint.shards import has_weights
 from qpipe.checkpoint.source import Source
 from qpipe.config.schema import ModelSettings
-from qpipe.errors import refusal
+from qpipe.errors import Refusal, refusal
+from qpipe.support.files import read_json
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def locate(model: ModelSettings) -> Source:
+    source = _open(model)
+    if ADAPTER_CONFIG not in source.files or (has_weights(source) and not model.base):
+        if model.base:
+            raise refusal(f"model.base cannot apply: {source.label} has no {ADAPTER_CONFIG}.", "remove it.")
+        return source
+    if source.files.isdisjoint(ADAPTER_WEIGHTS):
+        raise refusal(
+            f"{source.label} has {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS[0]}.", "fetch the adapter's weights."
+        )
+    return Adapted(source, _base_of(source, model.base))
+
+
+def _base_of(adapter: Source, chosen: str | None) -> Source:
+    settings, fix = read_json(adapter.folder / ADAPTER_CONFIG), "set model.base to its folder or its Hub id."
+    named, revision = (chosen, None) if chosen else (settings.get("base_model_name_or_path"), settings.get("revision"))
+    if not (named and isinstance(named, str)):
+        raise refusal(f"{adapter.label} is a LoRA adapter that names no base model.", fix)
+    try:
+        is_folder = Path(named).expanduser().is_dir()
+        return _open(ModelSettings(named, revision=revision if isinstance(revision, str) and not is_folder else None))
+    except Refusal as error:
+        cause = (
+            f"the base model of the LoRA adapter {adapter.label}, {named}, cannot be read: {error.problems[0].cause}"
+        )
+        raise refusal(cause, f"{fix} Or {error.problems[0].fix}") from None
+
+
+def _open(model: ModelSettings) -> Source:
     path = Path(model.id).expanduser()
     if path.is_file():
-        raise refusal(f"model={model.id} is a file.", "name the folder that holds config.json and the safetensors.")
+        raise refusal(f"model={model.id} is a file.", "name the folder that holds config.json and the weights.")
     if not path.is_dir():
         if not _HUB_ID.fullmatch(model.id):
             raise refusal(f"the folder {model.id} does not exist.", "check the path, or give a Hub id: owner/name.")

@@ -2,13 +2,16 @@
 
 from pathlib import Path
 
+from qpipe.checkpoint.pickles import read_pickle
 from qpipe.checkpoint.tensors import TensorInfo, read_header
+from qpipe.support.files import refuse_lfs_pointer
 
 TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     "merges.txt",
+    "qwen.tiktoken",
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -16,7 +19,7 @@ TOKENIZER_FILES = (
     "vocab.json",
 )
 SIDE_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
-INDEX_FILE = "model.safetensors.index.json"
+INDEX_FILE, PICKLE_INDEX_FILE = "model.safetensors.index.json", "pytorch_model.bin.index.json"
 
 
 class Source:
@@ -29,12 +32,22 @@ class Source:
         self.files = {path.name for path in folder.iterdir() if path.is_file()}
 
     @property
+    def places(self) -> list[Path]:
+        """The folders that hold its files."""
+        return [self.folder]
+
+    @property
     def side_files(self) -> list[str]:
         """The small files that describe the model. They are always on disk."""
         return [name for name in SIDE_FILES if name in self.files]
 
     def header(self, file: str) -> dict[str, TensorInfo]:
-        return read_header(self.folder / file).tensors
+        path = self.folder / file
+        if not file.endswith(".bin"):
+            return read_header(path).tensors
+        with path.open("rb") as stream:
+            refuse_lfs_pointer(stream.read(64), path)
+            return read_pickle(stream, file, str(path))
 
     def fetch(self, file: str) -> None:
         """Make sure that a file is in `folder`."""

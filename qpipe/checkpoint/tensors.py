@@ -8,7 +8,7 @@ import math
 import mmap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,19 @@ class TensorInfo:
     shape: tuple[int, ...]
     offset: int  # from the start of the file
     size: int
+    strides: tuple[int, ...] = ()  # in values; empty where the rows simply follow one another
+
+
+class Rows(Protocol):
+    """A matrix that gives a slice of its rows."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def __getitem__(self, rows: slice, /) -> Array: ...
 
 
 @dataclass(frozen=True)
@@ -82,13 +95,25 @@ def _entry(file: str, entry: dict[str, Any], data_start: int) -> TensorInfo:
     return TensorInfo(file, dtype, shape, data_start + begin, end - begin)
 
 
-def map_tensor(folder: Path, info: TensorInfo) -> Array:
+def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """The values from a tensor's first to its last."""
+    if not strides or 0 in shape:
+        return math.prod(shape)
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def view_tensor(folder: Path, info: TensorInfo) -> Array:
     """A read-only view of the file. Its pages leave the process when the array is dropped."""
-    skip = info.offset % mmap.ALLOCATIONGRANULARITY
+    kind, skip = np.dtype(NUMPY_TYPES[info.dtype]), info.offset % mmap.ALLOCATIONGRANULARITY
+    length = skip + span(info.shape, info.strides) * kind.itemsize
     with (folder / info.file).open("rb") as file:
-        view = mmap.mmap(file.fileno(), skip + info.size, offset=info.offset - skip, access=mmap.ACCESS_READ)
-    array = np.frombuffer(view, NUMPY_TYPES[info.dtype], math.prod(info.shape), skip).reshape(info.shape)
-    return array if array.flags.aligned else array.copy()  # early writers did not pad their headers
+        view = mmap.mmap(file.fileno(), length, offset=info.offset - skip, access=mmap.ACCESS_READ)
+    return np.ndarray(info.shape, kind, view, skip, [stride * kind.itemsize for stride in info.strides] or None)
+
+
+def map_tensor(folder: Path, info: TensorInfo) -> Array:
+    """As `view_tensor`, but a copy where the file's values are unaligned or out of order."""
+    return np.require(view_tensor(folder, info), requirements=("C", "A"))
 
 
 class RowReader:
@@ -115,5 +140,5 @@ def map_file(path: Path) -> dict[str, Array]:
 def to_float32(array: Array) -> Array:
     """A new, writable float32 array."""
     if array.dtype == np.uint16:
-        return np.left_shift(array, 16, dtype=np.uint32).view(np.float32)
-    return array.astype(np.float32)
+        return np.left_shift(array, 16, dtype=np.uint32, order="C").view(np.float32)
+    return array.astype(np.float32, order="C")

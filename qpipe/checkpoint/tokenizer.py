@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from qpipe.checkpoint.probes import PROBES
 from qpipe.checkpoint.source import Source
 from qpipe.errors import Findings, one_line, refusal, some_of
 from qpipe.support.files import Json, read_json, refuse_lfs_pointer
@@ -19,7 +20,10 @@ def check_side_files(source: Source, vocab_size: int | None, findings: Findings)
             else:
                 with path.open("rb") as file:
                     refuse_lfs_pointer(file.read(64), path)
-    if not (source.files & {"tokenizer.json", "tokenizer.model"} or {"vocab.json", "merges.txt"} <= source.files):
+    if not (
+        source.files & {"tokenizer.json", "tokenizer.model", "qwen.tiktoken"}
+        or {"vocab.json", "merges.txt"} <= source.files
+    ):
         fix = "copy the tokenizer files of the model that it was trained from into the folder."
         findings.refuse(f"{source.label} has no tokenizer.json or tokenizer.model.", fix)
     try:
@@ -43,18 +47,50 @@ def _token_ids(parsed: dict[str, Json]) -> dict[str, int]:
     return tokens | {token["content"]: int(id_) for id_, token in added.items()} | parsed.get("added_tokens.json", {})
 
 
+def _is_remote(folder: Path) -> bool:
+    path = folder / "tokenizer_config.json"
+    classes = read_json(path).get("auto_map") if path.exists() else None
+    return (
+        bool(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)
+        or (folder / "qwen.tiktoken").exists()
+    )
+
+
+def check_against_remote(folder: Path) -> None:
+    """Runs the checkpoint's own tokenizer, if it has one. Only for a folder whose code the user has chosen to trust."""
+    if not _is_remote(folder):
+        return
+    from transformers import AutoTokenizer
+
+    ours = load_tokenizer(folder)
+    try:
+        theirs = AutoTokenizer.from_pretrained(folder, trust_remote_code=True)
+        differing = [probe for probe in PROBES if ours(probe).input_ids != theirs(probe).input_ids]
+    except Exception as error:
+        cause = f"the checkpoint's own tokenizer cannot run: {type(error).__name__}: {one_line(error)}"
+        raise refusal(cause, "remove model.trust_remote_code.") from None
+    if differing:
+        cause = f"the checkpoint's own tokenizer splits {differing[0]!r} otherwise than its files say."
+        raise refusal(cause, "give the model a standard tokenizer.json.")
+
+
 def load_tokenizer(folder: Path) -> Any:
     """transformers' tokenizer for a folder. Remote code never runs."""
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+        if _is_remote(folder):
+            from qpipe.checkpoint.vocabularies import standard_tokenizer
+
+            tokenizer = standard_tokenizer(folder)
+        else:
+            tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     except Exception as error:  # the Rust library raises plain Exception
         cause = (
             f"transformers cannot load the model's tokenizer or config.json: {type(error).__name__}: {one_line(error)}"
         )
         raise refusal(
-            cause, "correct those files or fetch them again; a tokenizer's remote code is never run."
+            cause, "correct those files or fetch them again; a build needs a tokenizer that is not remote code."
         ) from None
     legacy = folder / "chat_template.json"
     if not tokenizer.chat_template and legacy.exists():

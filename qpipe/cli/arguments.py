@@ -18,6 +18,7 @@ Quantize a Hugging Face language model and prove that the build runs.
   qpipe model=smollm2_135m quant=int4_sym target=openvino
   qpipe model=./my-model quant=int4_asym quant.group_size=32 until=plan
   qpipe -m model=smollm2_135m quant=int8,int4_sym
+  qpipe list
 
 exit status: 0 done, 2 refused, 3 failed verification, 1 anything else"""
 

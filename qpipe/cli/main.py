@@ -20,6 +20,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             from qpipe.cli.stage import stage_command
 
             return stage_command(words[1:])
+        if words[:1] == ["list"]:
+            from qpipe.cli.listing import list_command
+
+            return list_command(words[1:])
         from qpipe.cli.build import build_command
 
         return build_command(words)

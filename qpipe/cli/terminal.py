@@ -9,7 +9,8 @@ from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from pathlib import Path
 
-from qpipe.arch.spec import Module
+from qpipe.arch.spec import ModelSpec, Module
+from qpipe.arch.wiring import END_ROLES, EXPERT_ROLES
 from qpipe.errors import Problem, some_of
 from qpipe.plan.types import Estimates, Plan, Text
 from qpipe.quantization.grid import BACKUP
@@ -51,7 +52,8 @@ def show_plan(plan: Plan, estimates: Estimates) -> None:
     types = "/".join(sorted({info.dtype for info in plan.tensors.used.values()}))
     commit = f" at {plan.source.revision[:12]}" if plan.source.revision else ""
     source = (
-        f"{spec.family}, {spec.num_layers} blocks, {spec.parameters / 1e6:,.1f}M weights in {types}, computed in F32"
+        f"{spec.family}, {spec.num_layers} blocks, {spec.positions} positions, "
+        f"{spec.parameters / 1e6:,.1f}M weights in {types}, computed in F32"
     )
     download = f", after a download of {units.size(estimates.download)}" if estimates.download else ""
     memory = f"{units.size(max(estimates.memory.values(), default=0))} of {units.size(estimates.free_memory)}"
@@ -85,7 +87,7 @@ def _precisions(plan: Plan) -> list[str]:
     """A line a precision. A kind of layer is named once where every block has it so."""
     quant, groups = plan.settings.quant, dict[str, list[Module]]()
     for module in plan.spec.matrices():
-        grid, in_block = plan.grids.get(module.name), module.role not in ("embedding", "head")
+        grid, in_block = plan.grids.get(module.name), module.role not in END_ROLES
         label = str(grid or "float")
         if grid and grid.bits < 8 and quant.ratio < 1:
             label += f" ({quant.ratio:.0%} of these, the rest {BACKUP})"
@@ -94,16 +96,30 @@ def _precisions(plan: Plan) -> list[str]:
         if grid and in_block and quant.activation_bits:
             label += f", int{quant.activation_bits} inputs"
         groups.setdefault(label, []).append(module)
-    lines, short_names = [], plan.spec.names.modules
+    lines, spec = [], plan.spec
+    totals = Counter(module.kind for module in spec.matrices() if module.role not in END_ROLES)
     for label, modules in groups.items():
-        counts = Counter(module.role for module in modules)
-        everywhere = [role for role in short_names if counts[role] == plan.spec.num_layers]
-        names = [module.name for module in modules if module.role not in everywhere]
-        if plan.spec.tied:
-            names = [f"{name} (also the head)" if name == plan.spec.embedding.name else name for name in names]
-        every = "every " + ", ".join(short_names[role].rpartition(".")[2] for role in everywhere) if everywhere else ""
+        counts = Counter(module.kind for module in modules)
+        everywhere = [kind for kind, total in totals.items() if counts[kind] == total]
+        names = [module.name for module in modules if module.kind not in everywhere]
+        if spec.tied:
+            names = [f"{name} (also the head)" if name == spec.embedding.name else name for name in names]
+        every = "every " + ", ".join(_short_name(spec, kind) for kind in everywhere) if everywhere else ""
         lines.append(f"{label}: {'; '.join(filter(None, [every, some_of(names, 4)]))}")
     return lines
+
+
+def _short_name(spec: ModelSpec, role: str) -> str:
+    """The last part of a module's name, where that is clear."""
+    name, others = str(spec.names.modules[role]), filter(None, spec.names.modules.values())
+    last = name.rpartition(".")[2]
+    is_clear = role not in ("router", *EXPERT_ROLES) and sum(f".{other}".endswith(f".{last}") for other in others) == 1
+    return last if is_clear else name.replace("{e}", "*")
+
+
+def show_families(rows: list[Sequence[str]], remarks: list[str]) -> None:
+    _table(rows)
+    print("\n".join(["", *remarks]))
 
 
 def show_report(report: Json, output: Path, shown_notes: Sequence[str]) -> None:

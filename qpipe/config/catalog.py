@@ -1,7 +1,9 @@
 """The config folders: the shipped conf/, and the user's own."""
 
+import copy
 import os
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +21,20 @@ GROUPS = ("model", "arch", "calib", "quant", "target")
 MAX_CONFIG_BYTES = 2**20
 
 
+@lru_cache(256)
+def _parsed(text: str) -> Any:
+    return OmegaConf.to_container(OmegaConf.create(text))
+
+
+def _is_shipped(path: Path) -> bool:
+    """By its bytes: under `dvc repro` the folder is the clone's, which its owner can edit."""
+    own = SHIPPED / "arch" / path.name
+    return own.exists() and own.read_bytes() == path.read_bytes()
+
+
 def read_yaml(path: Path) -> Json:
     try:
-        value = OmegaConf.to_container(OmegaConf.create(read_text(path, MAX_CONFIG_BYTES)))
+        value = copy.deepcopy(_parsed(read_text(path, MAX_CONFIG_BYTES)))
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError, AssertionError) as error:
         raise refusal(f"{path} is not valid YAML: {one_line(error)}", "correct the file.") from None
     if not isinstance(value, dict):
@@ -63,10 +76,10 @@ class Catalog:
         return [self._mapping(name) for name in reversed(self.options["arch"]) if name != "auto"]
 
     def _mapping(self, name: str) -> Mapping:
+        path = self.options["arch"][name]
         try:
-            return build(Mapping, {**self._extended(name, ()), "name": name}, "arch")
+            return build(Mapping, {**self._extended(name, ()), "name": name, "shipped": _is_shipped(path)}, "arch")
         except Refusal as error:
-            path = self.options["arch"][name]
             raise Refusal(*(Problem(f"{path}: {item.cause}", item.fix) for item in error.problems)) from None
 
     def _extended(self, name: str, children: tuple[str, ...]) -> Json:

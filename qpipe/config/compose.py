@@ -70,6 +70,8 @@ def _hydra(groups: dict[str, str], catalog: Catalog, config_name: str) -> tuple[
     for group, options in catalog.options.items():
         if group:
             store.repo.pop(group, None)
+        if group == "arch" and config_name == "config" and "arch" not in groups:  # the plan reads these for itself
+            options = {"auto": options["auto"]}
         for name, path in options.items():
             findings = Findings()
             with findings.collect():

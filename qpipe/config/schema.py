@@ -28,6 +28,10 @@ class ModelSettings:
     name: str = setting("", "the model's name in the output folder and the report")
     revision: str | None = setting(None, "a branch, tag or commit on the Hub")
     subfolder: str | None = setting(None, "the folder inside it that holds config.json")
+    base: str | None = setting(None, "a LoRA adapter's base model; null: the one that the adapter names")
+    text_only: bool = setting(False, "consent to a build without a vision-language model's vision part")
+    trust_remote_code: bool = setting(False, "run the checkpoint's own code, to check the mapping against it")
+    ignored_keys: tuple[str, ...] = setting((), "keys of config.json that you know to have no effect")
 
 
 @dataclass(frozen=True)

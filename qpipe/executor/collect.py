@@ -2,7 +2,7 @@
 
 from qpipe import __version__
 from qpipe.arch.matching import TensorMap
-from qpipe.arch.model import MANIFEST
+from qpipe.arch.model import MANIFEST, float_size
 from qpipe.arch.spec import ModelSpec
 from qpipe.config.typed import build
 from qpipe.executor.folder import JobFolder
@@ -19,9 +19,11 @@ UNVERIFIED = {"status": "unverified", "passed": None, "kl": None, "runtime": Non
 
 def _bits_per_weight(manifest: Json, layers: dict[str, Json]) -> float:
     """Over every matrix, with scales and zero points."""
-    spec, stored = build(ModelSpec, manifest["spec"]), build(TensorMap, manifest["tensors"]).used
+    spec, stored = build(ModelSpec, manifest["spec"]), build(TensorMap, manifest["tensors"])
     sizes = [
-        Grid(**layers[module.name]["grid"]).size(module.shape) if module.name in layers else stored[module.weight].size
+        Grid(**layers[module.name]["grid"]).size(module.shape)
+        if module.name in layers
+        else float_size(spec, stored, module.weight)
         for module in spec.matrices()
     ]
     return round(8 * sum(sizes) / spec.parameters, 4)

@@ -24,7 +24,7 @@ def deliver(job: JobFolder, report: Json, output: Path) -> None:
     try:
         output.mkdir(parents=True, exist_ok=True)
         with locked(output):
-            check_output(output, None)  # again: hours may have passed
+            check_output(output)  # again: hours may have passed
             _keep_verdict(report, output / REPORT)
             _deliver(job, report, output)
     except OSError as error:

@@ -6,10 +6,9 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from qpipe.arch.matching import match_tensors
-from qpipe.checkpoint.shards import read_tensors
 from qpipe.executor.folder import JobFolder
 from qpipe.plan import keys
+from qpipe.plan.reading import locate_tensors
 from qpipe.plan.types import Plan
 from qpipe.support.files import Json, write_json
 from qpipe.support.hashing import file_hash, stamp
@@ -19,11 +18,11 @@ from qpipe.support.reading import fits_page_cache
 
 def write_job(plan: Plan, stages: tuple[str, ...], job: JobFolder, preflight: Callable[[], None]) -> dict[str, Json]:
     """Fetch and hash the inputs, and write the plan files. Returns each stage's inputs."""
-    if missing := [name for name in plan.weight_files if not (plan.source.folder / name).exists()]:
+    if missing := [path.name for path in keys.source_files(plan) if not path.exists()]:
         preflight()  # a download is too slow to risk
         for name in missing:
             plan.source.fetch(name)
-        plan = replace(plan, tensors=match_tensors(plan.spec, read_tensors(plan.source)))
+        plan = replace(plan, tensors=locate_tensors(plan.source, plan.reading))
     files = keys.source_files(plan)
     stamps = {str(path): stamp(path) for path in files}
     hashed = partial(file_hash, cache=fits_page_cache(sum(plan.weight_files.values())))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from qpipe.arch.matching import TensorMap
+from qpipe.arch.model import float_size
 from qpipe.arch.spec import ModelSpec, Module
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings
@@ -38,7 +39,7 @@ def plan_budget(
     if any(grids == (BACKUP,) for grids in choices.values()):  # the group size is refused
         return None
     least, most = (sum(end(grid.size(m.shape) for grid in choices[m.name]) for m in modules) for end in (min, max))
-    fixed = sum(tensors.used[module.weight].size for module in spec.matrices() if module.name not in choices)
+    fixed = sum(float_size(spec, tensors, module.weight) for module in spec.matrices() if module.name not in choices)
     if quant.bits_per_weight is not None:
         asked, total = f"quant.bits_per_weight={quant.bits_per_weight:g}", quant.bits_per_weight * spec.parameters / 8
         too_small = "is below the smallest build of this recipe"

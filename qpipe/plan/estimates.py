@@ -1,5 +1,6 @@
 """Size, time and memory from the shapes. The rates were measured on two cores of a server."""
 
+from qpipe.arch.model import float_size
 from qpipe.plan.types import Plan
 from qpipe.quantization.grid import BACKUP
 from qpipe.quantization.methods import Cost
@@ -23,13 +24,15 @@ def quantized_size(plan: Plan) -> float:
 
 def weights_size(plan: Plan) -> float:
     floats = [module for module in plan.spec.modules() if module.name not in plan.grids]
-    return quantized_size(plan) + sum(plan.tensors.used[name].size for module in floats for name in module.tensors)
+    return quantized_size(plan) + sum(
+        float_size(plan.spec, plan.tensors, name) for module in floats for name in module.tensors
+    )
 
 
 def stage_costs(plan: Plan) -> dict[str, Cost]:
     spec, quant, size, timing = plan.spec, plan.settings.quant, weights_size(plan), plan.settings.benchmark
-    a_token = 2 * spec.parameters / (machine.flops_a_thread() * plan.threads)  # seconds in a prompt
-    decoding = size / 1.3e10  # seconds a generated token: memory bound
+    a_token = 2 * spec.active_parameters / (machine.flops_a_thread() * plan.threads)  # seconds in a prompt
+    decoding = size * spec.active_parameters / spec.parameters / 1.3e10  # seconds a generated token: memory bound
     block, scoring = 4 * spec.block_parameters, plan.scoring
 
     def activations(length: int) -> float:
@@ -44,7 +47,7 @@ def stage_costs(plan: Plan) -> dict[str, Cost]:
     elif plan.calibration:
         calibrate = Cost(5, _TORCH_MEMORY)
     logits = 4 * scoring.length * spec.vocab_size
-    passes = 2 * scoring.tokens + (6 if quant.activation_bits else 3) * scoring.length + 600
+    passes = 2 * scoring.tokens + (6 if quant.activation_bits else 3) * scoring.length + 900
     timed = timing.runs + 1
     return {
         "load": Cost(1.5 + sum(plan.weight_files.values()) / (_HASHED_A_SECOND * min(plan.threads, 4)), 0.2e9),

@@ -5,6 +5,7 @@ import re
 from fnmatch import fnmatchcase
 
 from qpipe.arch.spec import ModelSpec, Module
+from qpipe.arch.wiring import FLOAT_ROLES
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings, nearest, some_of
 from qpipe.quantization.grid import BACKUP, PER_ROW, Grid
@@ -17,7 +18,7 @@ def assign_grids(spec: ModelSpec, quant: QuantSettings, findings: Findings) -> d
     if quant.bits is None:
         return {}
     ignored = _ignored(spec, quant.ignored, findings)
-    kept = [module for module in spec.matrices() if module.name not in ignored]
+    kept = [module for module in spec.matrices() if module.name not in ignored and module.role not in FLOAT_ROLES]
     if quant.bits == 8:
         return {module.name: Grid(8, quant.symmetric) for module in kept}
     everywhere = quant.all_layers or quant.has_budget
@@ -50,7 +51,7 @@ def _group_size(modules: list[Module], asked: int | None, findings: Findings) ->
 
 def _ignored(spec: ModelSpec, patterns: tuple[str, ...], findings: Findings) -> set[str]:
     # A tied head is the embedding's tensor, so either name keeps it float.
-    names = {module.name: module.name for module in spec.matrices()} | {spec.names.head: spec.head.name}
+    names = {module.name: module.name for module in spec.matrices()} | {spec.ends["head"].name: spec.head.name}
     ignored: set[str] = set()
     for pattern in patterns:
         try:

@@ -23,7 +23,8 @@ def _header(*libraries: str) -> Json:
 
 
 def source_files(plan: Plan) -> list[Path]:
-    return [plan.source.folder / name for name in (*plan.source.side_files, *plan.weight_files)]
+    names = (*plan.source.side_files, *plan.weight_files, *(plan.reading.code_files or ()))
+    return [plan.source.folder / name for name in names]
 
 
 def _text(text: Text) -> Json:
@@ -44,7 +45,10 @@ def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
 
     def load() -> Json:
         hashes = {path.name: file_hash(path) for path in source_files(plan)}
-        return {**_header(), "manifest": describe(plan.spec, plan.tensors, hashes)}
+        reading = plan.reading
+        check = "remote" if reading.code_files is not None else None if reading.is_tested else "native"
+        manifest = describe(plan.spec, plan.tensors, reading.config, hashes)
+        return {**(_header("torch", "transformers") if check else _header()), "manifest": manifest, "check": check}
 
     def calibrate() -> Json:
         if plan.calibration is None:

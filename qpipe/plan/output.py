@@ -1,6 +1,7 @@
 """Where the build goes, and whether qpipe may write there."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from qpipe.config.schema import Settings
@@ -26,9 +27,9 @@ def check_writable(path: Path, what: str, fix: str) -> None:
         raise refusal(f"{what} {path} cannot be written: no permission in {nearest}.", fix)
 
 
-def check_output(output: Path, source: Path | None) -> None:
+def check_output(output: Path, sources: Sequence[Path] = ()) -> None:
     fix = "set output= to a new or empty folder."
-    if source and source.resolve().is_relative_to(output):
+    if any(source.resolve().is_relative_to(output) for source in sources):
         raise refusal(f"the output folder {output} is, or holds, the source model.", fix)
     if cache_folder().is_relative_to(output) or output.is_relative_to(cache_folder()):
         raise refusal(f"the output folder {output} overlaps the cache, {cache_folder()}.", fix)

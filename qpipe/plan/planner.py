@@ -4,12 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from qpipe.arch.matching import match_tensors, note_dropped, refuse_derived
-from qpipe.arch.resolve import choose_mapping, make_spec
-from qpipe.arch.spec import ModelSpec
 from qpipe.checkpoint.locate import locate
-from qpipe.checkpoint.shards import read_config, read_tensors
-from qpipe.checkpoint.tokenizer import check_side_files
 from qpipe.config.mapping import Mapping
 from qpipe.config.schema import STAGES, CalibSettings, Settings
 from qpipe.errors import Findings
@@ -17,12 +12,12 @@ from qpipe.plan import texts
 from qpipe.plan.budget import plan_budget
 from qpipe.plan.grids import assign_grids
 from qpipe.plan.output import check_output, check_writable, output_folder
+from qpipe.plan.reading import read_model
 from qpipe.plan.recipe import check_recipe, choose_method
 from qpipe.plan.resources import check_resources
 from qpipe.plan.types import Estimates, Plan
 from qpipe.support import machine
 from qpipe.support.environment import cache_folder
-from qpipe.support.files import Json
 from qpipe.targets import load_target
 
 T = TypeVar("T")
@@ -37,19 +32,8 @@ def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Es
             return step()
         return None
 
-    def read_spec(config: Json) -> ModelSpec:
-        return make_spec(config, choose_mapping(config, settings.arch, mappings, findings), findings)
-
     source = attempt(lambda: locate(settings.model))
-    config = spec = stored = tensors = None
-    if source is not None and (config := attempt(lambda: read_config(source))) is not None:
-        spec, stored = attempt(lambda: read_spec(config)), attempt(lambda: read_tensors(source))
-        check_side_files(source, spec.vocab_size if spec else None, findings)
-        with findings.collect():
-            refuse_derived(config, stored or {})
-            tensors = match_tensors(spec, stored) if spec and stored is not None else None
-    if spec and tensors:
-        note_dropped(spec, tensors, findings)
+    reading, spec, tensors = read_model(source, settings, mappings, findings) if source else (None, None, None)
 
     check_recipe(quant, findings)
     grids = assign_grids(spec, quant, findings) if spec else {}
@@ -78,15 +62,17 @@ def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Es
         scoring_plan = texts.scoring_text(scoring, settings.verify, spec, findings)
 
     output = output_folder(settings)
-    attempt(lambda: check_output(output, source.folder if source else None))
+    attempt(lambda: check_output(output, source.places if source else []))
     attempt(lambda: check_writable(cache_folder(), "the cache", "set QPIPE_CACHE to a folder that you can write."))
 
-    if not (source and spec and tensors and target and solver and scoring_plan):
+    if not (source and reading and spec and tensors and target and solver and scoring_plan):
         findings.raise_problems()
-    assert source and spec and tensors and target and solver and scoring_plan
+    assert source and reading and spec and tensors and target and solver and scoring_plan
     threads = settings.threads or machine.cores()
     texts_planned = calibration_plan, scoring_plan
-    plan = Plan(settings, source, spec, tensors, target, *solver, grids, *texts_planned, output, threads, budget)
+    plan = Plan(
+        settings, source, reading, spec, tensors, target, *solver, grids, *texts_planned, output, threads, budget
+    )
     estimates = check_resources(plan, findings)
     findings.raise_problems()
     return replace(plan, notes=tuple(findings.notes)), estimates

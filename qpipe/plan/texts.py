@@ -37,7 +37,7 @@ def scoring_text(text: TextSource, verify: VerifySettings, spec: ModelSpec, find
 
 def check_timed_length(timing: BenchmarkSettings, spec: ModelSpec, findings: Findings) -> None:
     length, usual = timing.prompt_tokens + timing.new_tokens, BenchmarkSettings()
-    if length > max(spec.max_positions, usual.prompt_tokens + usual.new_tokens):
+    if length > max(spec.max_positions, 0 if spec.positions == "learned" else usual.prompt_tokens + usual.new_tokens):
         cause = f"the benchmark's {length} tokens are past the model's {spec.max_positions} positions."
         findings.refuse(cause, "lower benchmark.prompt_tokens or benchmark.new_tokens.")
 

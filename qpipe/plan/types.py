@@ -8,6 +8,7 @@ from qpipe.arch.spec import ModelSpec
 from qpipe.calibration.sources import TextSource
 from qpipe.checkpoint.source import Source
 from qpipe.config.schema import Settings
+from qpipe.plan.reading import Reading
 from qpipe.quantization.budget import Budget
 from qpipe.quantization.grid import Grid
 from qpipe.quantization.methods import Method
@@ -29,6 +30,7 @@ class Text:
 class Plan:
     settings: Settings
     source: Source
+    reading: Reading
     spec: ModelSpec
     tensors: TensorMap
     target: Target
@@ -46,7 +48,7 @@ class Plan:
     def weight_files(self) -> dict[str, int]:
         """The files that have to be read, with the bytes used of each."""
         sizes: dict[str, int] = {}
-        for info in filter(None, [*self.tensors.used.values(), self.tensors.tied_copy]):
+        for info in self.tensors.infos():
             sizes[info.file] = sizes.get(info.file, 0) + info.size
         return dict(sorted(sizes.items()))
 

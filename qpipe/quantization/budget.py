@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qpipe.arch.spec import SUBLAYERS, ModelSpec, Module
+from qpipe.arch.spec import ModelSpec, Module
 from qpipe.quantization.grid import Grid
 
 _CELLS = 2**16  # that the spare bytes are counted in
@@ -19,9 +19,12 @@ class Budget:
 
 def fused_sets(spec: ModelSpec) -> list[list[Module]]:
     """Every matrix once. Runtimes fuse those that read one input if their grids are equal, so they choose together."""
-    roles = [own for sublayer in SUBLAYERS for own in (sublayer.readers, (sublayer.writer,))]
-    blocks = [[spec.block(index)[role] for role in own] for index in range(spec.num_layers) for own in roles]
-    return [[spec.embedding], *blocks, *([] if spec.tied else [[spec.head]])]
+    sets: dict[tuple[int, str], list[Module]] = {}
+    for index in range(spec.num_layers):
+        for roles in spec.input_sets(index):  # all the experts of a block are stored alike
+            modules = [spec.block(index)[role] for role in roles]
+            sets.setdefault((index, modules[0].kind), []).extend(modules)
+    return [[spec.embedding], *sets.values(), *([] if spec.tied else [[spec.head]])]
 
 
 def spend(spec: ModelSpec, budget: Budget, losses: dict[str, dict[Grid, float]]) -> dict[str, Grid]:

@@ -12,7 +12,7 @@ import numba
 import numpy as np
 
 from qpipe.checkpoint.scan import largest_magnitude
-from qpipe.checkpoint.tensors import Array, RowReader
+from qpipe.checkpoint.tensors import Array, Rows
 from qpipe.quantization.grid import Grid, Quantized
 
 _CHUNK_WEIGHTS = 2**21
@@ -133,7 +133,7 @@ def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads)
 
 
-def round_to_nearest(weight: Array | RowReader, grid: Grid, threads: int = 1, spare_bit: bool = False) -> Rounded:
+def round_to_nearest(weight: Rows, grid: Grid, threads: int = 1, spare_bit: bool = False) -> Rounded:
     """Round a BF16, FP16 or FP32 matrix. No float copy of it is made. `spare_bit` halves 8-bit codes' range."""
     outputs, inputs = weight.shape
     packed = np.empty((outputs, inputs * grid.bits // 8), np.uint8)
@@ -143,7 +143,7 @@ def round_to_nearest(weight: Array | RowReader, grid: Grid, threads: int = 1, sp
 
     def chunk(start: int) -> bool:
         rows = slice(start, start + step)
-        stored = np.ascontiguousarray(weight[rows])
+        stored = np.require(weight[rows], requirements=("C", "A"))
         halves, wide = stored.view(np.uint16), np.empty(scales[rows].shape, np.float32)
         halves.flags.writeable = False  # one compiled version serves every caller
         _round_rows(halves, kind, grid.bits - spare_bit, grid.symmetric, packed[rows], wide, zeros[rows], sums[rows])

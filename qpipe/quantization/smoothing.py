@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qpipe.arch.spec import ModelSpec
 from qpipe.checkpoint.tensors import Array
 from qpipe.quantization.store import ACTIVATION_LEVELS
 
@@ -36,13 +35,6 @@ class Inputs:
         return np.array([-zero * step, (ACTIVATION_LEVELS - 1 - zero) * step], np.float32)
 
 
-def producers(spec: ModelSpec, produced: int, read: int) -> Array:
-    """For each input channel, the row that produces it. Query heads of a group read the same value head."""
-    if produced == read:
-        return np.arange(read)
-    return np.arange(produced).reshape(-1, spec.head_dim).repeat(read // produced, axis=0).reshape(-1)
-
-
 def sample_rows(weight: Array) -> Array:
     return weight[:: max(1, len(weight) // _SAMPLED_ROWS)]
 
@@ -56,6 +48,13 @@ def expected_error(weight: Array, inputs: Inputs) -> float:
     weight_noise = np.square(np.abs(weight).max(1) / 128, dtype=np.float64).sum() / 12
     noise = (input_noise * columns).sum() + (np.minimum(weight_noise, columns) * mean_square).sum()
     return float(np.sqrt(noise / ((columns * mean_square).sum() or 1)))
+
+
+def every_row(scales: Array, used: Array, count: int) -> Array:
+    """The scales of some of a module's rows, and 1 for the rest."""
+    whole = np.ones(count, np.float32)
+    whole[used] = scales
+    return whole
 
 
 def choose_scales(

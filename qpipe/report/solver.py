@@ -4,9 +4,10 @@ from qpipe.errors import some_of
 from qpipe.support.files import Json
 
 CONDITIONS = {
+    "unreached": "no calibration token, as the router never picked their expert, and were quantized without its data",
     "overflow": "activations that overflow float32, and were rounded without them",
     "fp16_range": "activations past FP16's range, so a device that computes in FP16 may overflow",
-    "few_tokens": "fewer calibration tokens than inputs, and rest on the damping: give more text, or raise calib.samples",
+    "few_tokens": "fewer calibration tokens than inputs, and rest on the damping: add text, or raise calib.samples",
     "singular": "a singular Hessian, and rest on the damping: use more varied calibration text",
     "dead_channels": "inputs that calibration never excited, which were rounded as ordinary ones",
     "outliers": "an input a thousand times the median one, which was given its weight",

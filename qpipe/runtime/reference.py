@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from qpipe.arch.block import Block
 from qpipe.arch.model import FloatModel
-from qpipe.arch.spec import LINEAR_ROLES
-from qpipe.arch.stream import Block, Stream
+from qpipe.arch.stream import Stream
 from qpipe.checkpoint.saving import save_tensors
 from qpipe.checkpoint.tensors import Array, map_file
 from qpipe.errors import QpipeError
@@ -59,10 +59,10 @@ def _forward(
 
 def _transform_inputs(block: Block, model: QuantizedModel, index: int, round_activations: bool) -> None:
     for role, module in model.spec.block(index).items():
-        if role in LINEAR_ROLES:
+        if module.is_matrix:
             scale = model.stored(f"{module.name}.input_scale")
             ends = model.stored(f"{module.name}.input_range") if round_activations else None
-            block.roles[role].register_forward_pre_hook(partial(_transformed, scale, ends))
+            block.linears[role].register_forward_pre_hook(partial(_transformed, scale, ends))
 
 
 def _transformed(scale: Array | None, ends: Array | None, _: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:

@@ -3,25 +3,42 @@
 A failed verdict is a result like any other: it is stored, and the command exits with 3.
 """
 
+from contextlib import suppress
 from dataclasses import asdict
+from pathlib import Path
 
 import torch
 
+from qpipe.arch.model import FloatModel
+from qpipe.arch.oracle import compare_maths
 from qpipe.calibration.windows import cut_windows, shared_fraction
 from qpipe.checkpoint.tensors import Array, map_file
 from qpipe.checkpoint.tokenizer import load_tokenizer
+from qpipe.errors import QpipeError
 from qpipe.quantization.methods import TOKENS_FILE
 from qpipe.quantization.store import QuantizedModel
 from qpipe.runtime.reference import dequantized_reference, source_reference
 from qpipe.runtime.scoring import Scores
 from qpipe.stages import Stage
 from qpipe.support.environment import cache_folder
-from qpipe.support.files import write_json
+from qpipe.support.files import read_json, write_json
 from qpipe.support.hashing import digest
-from qpipe.targets import Trial, load_target
+from qpipe.targets import Check, Trial, load_target
 
 _WORST_LAYERS = 5
 _OVERLAP_LIMIT = 0.02
+
+
+def _maths_check(source: FloatModel, memo: Path) -> list[Check]:
+    """The references follow the mapping, so the mapping is checked too. `memo` serves the model's other builds."""
+    with suppress(QpipeError, KeyError):
+        return [Check(**read_json(memo)["check"])]
+    found = compare_maths(source)
+    if found is None:
+        return []
+    check = Check("mapping", found.passed, found.detail)
+    write_json(memo, {"format_version": 1, "check": asdict(check)})
+    return [check]
 
 
 def run(stage: Stage) -> None:
@@ -33,7 +50,8 @@ def run(stage: Stage) -> None:
     key = digest(
         [source.hashes, asdict(source.spec), tokens.tolist(), inputs["code"], inputs["libraries"], inputs["cpu"]]
     )
-    reference = source_reference(source, tokens, cache_folder() / "reference" / f"{key}.safetensors")
+    memo = cache_folder() / "reference" / f"{key}.safetensors"
+    reference = source_reference(source, tokens, memo)
     expected = dequantized_reference(model, tokens[:1], round_activations=False).logits(0)
     emulated = dequantized_reference(model, tokens[:1], True).logits(0) if model.quantizes_activations else None
 
@@ -44,7 +62,8 @@ def run(stage: Stage) -> None:
     trial = Trial(build, model, tokenizer, inputs["device"], stage.threads, tokens, expected, emulated, score)
     outcome = load_target(inputs["format"]).verify(trial)
 
-    faithful, good = all(check.passed for check in outcome.checks), scores.kl <= inputs["max_kl"]
+    checks = [*_maths_check(source, memo.with_suffix(".json")), *outcome.checks]
+    faithful, good = all(check.passed for check in checks), scores.kl <= inputs["max_kl"]
     worst = sorted(model.layers, key=lambda name: -model.layers[name]["error"])[:_WORST_LAYERS]
     calibrated = stage.root / "calibrate" / TOKENS_FILE
     overlap = shared_fraction(tokens, map_file(calibrated)["tokens"]) if calibrated.exists() else 0.0
@@ -56,7 +75,7 @@ def run(stage: Stage) -> None:
         "passed": faithful and good,
         "runtime": outcome.runtime,
         **scores.summary(),
-        "fidelity": {"passed": faithful, "checks": [asdict(check) for check in outcome.checks]},
+        "fidelity": {"passed": faithful, "checks": [asdict(check) for check in checks]},
         "quality": {"passed": good, "max_kl": inputs["max_kl"], "worst_layers": worst},
         "text": {**windows.facts, "files": inputs["text"]["files"], "calibration_overlap": round(overlap, 4)},
         **outcome.facts,

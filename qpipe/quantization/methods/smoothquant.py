@@ -1,7 +1,10 @@
 """8-bit weights and static 8-bit activations, block by block, with SmoothQuant's strength chosen for each layer."""
 
+import numpy as np
+
 from qpipe.arch.model import FloatModel
-from qpipe.arch.spec import ModelSpec, Module
+from qpipe.arch.spec import ModelSpec, block_part
+from qpipe.checkpoint.saving import read_facts
 from qpipe.checkpoint.tensors import Array, map_file
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings
@@ -41,22 +44,27 @@ def cost(spec: ModelSpec, quant: QuantSettings, tokens: int, threads: int) -> Co
 def run(task: Task) -> None:
     from qpipe.quantization.rounding import round_to_nearest
 
-    left = [(name, modules) for name, modules in task.model.spec.parts().items() if not task.parts.has(name)]
+    spec = task.model.spec
+    left = [(name, modules) for name, modules in spec.parts().items() if not task.parts.has(name)]
+    blocks = {block_part(index): index for index in range(spec.num_layers)}
     for name, modules in track(left, "quantize"):
         statistics = task.calibration / f"{name}.safetensors"  # only blocks have them
         inputs = {key: Inputs(*rows) for key, rows in map_file(statistics).items()} if statistics.exists() else {}
-        changed, alphas = smooth(task.model, modules, inputs, task.grids, task.options["alphas"])
+        unreached = read_facts(statistics)["unreached"] if inputs else []
+        tried = task.options["alphas"]
+        changed, alphas = smooth(task.model, blocks[name], inputs, task.grids, tried) if inputs else ({}, {})
         part = Part()
         for module in (module for module in modules if module.name in task.grids):
             folded = changed.pop(module.weight, None)
-            weight = task.model.raw(module.weight) if folded is None else folded
+            weight = task.model.rows(module.weight) if folded is None else folded
             narrow = task.options["reduce_range"] and module.name in inputs
             rounded = round_to_nearest(weight, task.grids[module.name], task.threads, narrow)
             if module.name not in inputs:
                 part.add(module, rounded.weight, rounded.error)
                 continue
             sample = smoothing.sample_rows(task.model.floats(module.weight) if folded is None else folded)
-            facts = {"alpha": alphas[module.name]} if module.name in alphas else {}
+            facts: Json = {"alpha": alphas[module.name]} if module.name in alphas else {}
+            facts |= {"met": ["unreached"]} if module.name in unreached else {}
             part.add(module, rounded.weight, smoothing.expected_error(sample, inputs[module.name]), **facts)
             part.tensors[f"{module.name}.input_range"] = inputs[module.name].level_range()
         part.tensors |= changed
@@ -64,13 +72,13 @@ def run(task: Task) -> None:
 
 
 def smooth(
-    model: FloatModel, modules: list[Module], inputs: dict[str, Inputs], grids: dict[str, Grid], alphas: list[float]
+    model: FloatModel, index: int, inputs: dict[str, Inputs], grids: dict[str, Grid], alphas: list[float]
 ) -> tuple[dict[str, Array], dict[str, float]]:
     """The tensors that folding changes and each layer's alpha. `inputs` is updated to what the layers now see.
 
     A reader that stays float is scaled too: it reads the same divided channels.
     """
-    by_role = {module.role: module for module in modules}
+    by_role = model.spec.block(index)
     changed: dict[str, Array] = {}
     chosen: dict[str, float] = {}
 
@@ -80,14 +88,16 @@ def smooth(
         return changed[name]
 
     folds = []  # all are chosen before any is applied: a layer can be both a reader and a producer
-    for role, reader_roles in model.spec.feeds.items():
-        readers = [by_role[reader] for reader in reader_roles if reader in by_role]
+    for role, reader_roles in model.spec.feeds(index).items():
+        readers = [by_role[reader] for reader in reader_roles]
         quantized = [reader for reader in readers if reader.name in grids]
         if alphas and quantized:
-            rows = smoothing.producers(model.spec, by_role[role].shape[0], readers[0].shape[1])
+            used, rows = np.unique(model.spec.producing_rows(by_role[role]), return_inverse=True)
             weights = [tensor(reader.weight) for reader in quantized]
             scales, alpha = smoothing.choose_scales(weights, inputs[readers[0].name], rows, alphas)
-            folds.append((by_role[role], readers, scales, scales[rows]))
+            folds.append(
+                (by_role[role], readers, smoothing.every_row(scales, used, by_role[role].shape[0]), scales[rows])
+            )
             chosen |= {reader.name: alpha for reader in quantized}
     for producer, readers, scales, spread in folds:
         for name, shape in producer.tensors.items():

@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from qpipe.arch.block import Block
 from qpipe.arch.model import FloatModel
-from qpipe.arch.spec import SUBLAYERS, Module, Sublayer
-from qpipe.arch.stream import Block
+from qpipe.arch.spec import Module
+from qpipe.arch.wiring import Branch, Step, readers_by_norm
 from qpipe.checkpoint.tensors import Array
 from qpipe.quantization.grid import Grid, Quantized
-from qpipe.quantization.smoothing import producers
+from qpipe.quantization.smoothing import every_row
 from qpipe.quantization.solver import folds
 from qpipe.quantization.solver.conditions import passes_half
 from qpipe.quantization.solver.layers import Fold, solve
@@ -32,43 +34,72 @@ class BlockSolver:
     def __init__(self, model: FloatModel, index: int, block: Block, grids: dict[str, Grid], observer: Observer) -> None:
         self._model, self._block, self._grids, self._observer = model, block, grids, observer
         self._modules, self._workers, self._streams = model.spec.block(index), observer.workers, observer.streams
+        self._feeds = model.spec.feeds(index)
         self._solved: dict[str, tuple[Quantized, Json]] = {}  # by role
         self._floats: dict[str, Array] = {}  # the float tensors that folds changed
 
     def run(self) -> Part:
-        for sublayer in SUBLAYERS:
-            self._sublayer(sublayer)
+        for step in self._block.steps:
+            self._readers(step)
+            if step[0].experts:
+                self._mixture(step)
+            else:
+                self._writers(step)
         part = Part(self._floats)
         for role, (weight, facts) in self._solved.items():
             part.add(self._modules[role], weight, **facts)
         return part
 
-    def _sublayer(self, sublayer: Sublayer) -> None:
-        streams, observer, device = self._streams, self._observer, self._workers.device
-        norm, writer = self._block.roles[sublayer.norm], self._block.roles[sublayer.writer]
-        inner = streams.inner(self._modules[sublayer.writer].shape[1])
-        with self._block.inside(sublayer) as until_writer:
+    def _advance(self, step: Step, stream: Tensor) -> None:
+        def advance(window: slice) -> None:
+            stream[window] += self._block.change(step, stream[window].to(self._workers.device)).cpu()
 
-            def advance_source(window: slice) -> None:
-                streams.source[window] += writer(until_writer(streams.source[window].to(device))).cpu()
+        self._observer.each_window(advance, stream)
 
-            def enter(window: slice) -> None:
-                inner[window] = until_writer(streams.quantized[window].to(device))
+    def _readers(self, step: Step) -> None:
+        """Also takes the float model's stream past the step, while the weights are still its own."""
+        readers = {norm: roles for norm, roles in readers_by_norm(step).items() if self._quantized(roles)}
+        seen = {norm: self._observer.behind_norm(self._block.norms[norm]) for norm in readers}
+        self._advance(step, self._streams.source)
+        for norm, roles in readers.items():
+            self._solve(roles, seen.pop(norm))
 
-            def leave(window: slice) -> None:
-                streams.quantized[window] += writer(inner[window].to(device)).cpu()
+    def _writers(self, step: Step) -> None:
+        """The last writer makes up for the stream's whole drift, unless a norm follows it."""
+        block, streams, observer, device = self._block, self._streams, self._observer, self._workers.device
+        inners = dict(zip(step, streams.inner([self._modules[own.writer].shape[1] for own in step]), strict=True))
 
-            seen = observer.behind_norm(norm) if self._quantized(sublayer.readers) else None
-            observer.each_window(advance_source, streams.source)
-            if seen:
-                self._solve(sublayer.readers, seen)
-            observer.each_window(enter, inner)
-            seen = observer.before_writer(inner, writer) if self._quantized([sublayer.writer]) else None
-            if seen:
-                self._solve([sublayer.writer], seen, writes_stream=True)
-            observer.each_window(leave, inner)
-        if seen and (passes_half(inner) or passes_half(streams.quantized)):
-            self._solved[sublayer.writer][1]["met"].append("fp16_range")
+        def enter(window: slice) -> None:
+            for branch, inner in inners.items():
+                inner[window] = block.inner(branch, block.norms[branch.norm](streams.quantized[window].to(device)))
+
+        def leave(branch: Branch, window: slice) -> None:
+            streams.quantized[window] += block.write(branch, inners[branch][window].to(device)).cpu()
+
+        observer.each_window(enter, streams.quantized)
+        for branch, inner in inners.items():
+            if self._quantized([branch.writer]):
+                corrected = branch is step[-1] and not branch.post_norm
+                seen = observer.before_writer(inner, block.linears[branch.writer], corrected)
+                self._solve([branch.writer], seen, writes_stream=True)
+                del seen
+            observer.each_window(partial(leave, branch), inner)
+            if branch.writer in self._solved and (passes_half(inner) or passes_half(streams.quantized)):
+                self._solved[branch.writer][1]["met"].append("fp16_range")
+
+    def _mixture(self, step: Step) -> None:
+        """Each expert is solved on the tokens that are routed to it."""
+        block, observer, norm = self._block, self._observer, self._block.norms[step[0].norm]
+        routing = observer.of_every_token(lambda hidden: block.routing(norm(hidden)))
+
+        def inner(expert: Branch, hidden: Tensor) -> Tensor:
+            return block.inner(expert, norm(hidden))
+
+        for expert, shares in zip(step[0].experts, routing.T, strict=True):
+            for roles, inputs in ((expert.readers, norm), ((expert.writer,), partial(inner, expert))):
+                if self._quantized(roles):
+                    self._solve(roles, observer.routed(shares, inputs, self._modules[roles[0]].shape[1]))
+        self._advance(step, self._streams.quantized)
 
     def _quantized(self, roles: Sequence[str]) -> list[Module]:
         return [self._modules[role] for role in roles if self._modules[role].name in self._grids]
@@ -81,13 +112,13 @@ class BlockSolver:
             self._solve_alike(modules, seen if len(by_grid) == 1 else seen.copy(), writes_stream)
 
     def _solve_alike(self, modules: list[Module], seen: Seen, writes_stream: bool) -> None:
-        tensors = [self._block.roles[module.role].weight.data for module in modules]
+        tensors = [self._block.linears[module.role].weight for module in modules]
         matrices = [
             Matrix(self._grids[module.name], len(tensor), tensor.__getitem__, writes_stream)
             for module, tensor in zip(modules, tensors, strict=True)
         ]
         producer = None if any(map(passes_half, tensors)) else self._producer(modules)  # no room to scale those up
-        fold = self._fold(producer, modules[0].shape[1]) if producer else None
+        fold = self._fold(producer) if producer else None
         solution = solve(matrices, seen, fold, self._observer.techniques, self._workers)
         channels = torch.ones(())
         if producer and fold and solution.scales is not None:
@@ -100,16 +131,19 @@ class BlockSolver:
     def _producer(self, modules: list[Module]) -> Module | None:
         """The module that can take their channel scales. No layer that stays float is changed."""
         roles = {module.role for module in modules}
-        found = [self._modules[role] for role, readers in self._model.spec.feeds.items() if set(readers) == roles]
+        found = [self._modules[role] for role, readers in self._feeds.items() if set(readers) == roles]
         return next((module for module in found if not module.is_matrix or module.role in self._solved), None)
 
-    def _fold(self, producer: Module, inputs: int) -> Fold:
-        sources = torch.from_numpy(producers(self._model.spec, producer.shape[0], inputs))
+    def _fold(self, producer: Module) -> Fold:
+        used, sources = np.unique(self._model.spec.producing_rows(producer), return_inverse=True)
         if producer.is_matrix:
-            return Fold(sources, partial(folds.storable_in_rows, self._solved[producer.role][0]))
-        return Fold(sources, partial(folds.storable_in_norm, self._model.floats(producer.weight)))
+            storable = partial(folds.storable_in_rows, self._solved[producer.role][0].scales[used])
+        else:
+            storable = partial(folds.storable_in_norm, self._model.floats(producer.weight))
+        return Fold(torch.from_numpy(sources), storable)
 
-    def _divide(self, producer: Module, scales: Array) -> None:
+    def _divide(self, producer: Module, chosen: Array) -> None:
+        scales = every_row(chosen, np.unique(self._model.spec.producing_rows(producer)), producer.shape[0])
         for name, shape in producer.tensors.items():
             if len(shape) == 1:
                 self._floats[name] = folds.narrowed(self._model.floats(name) / scales)

@@ -6,9 +6,9 @@ from dataclasses import asdict
 import numpy as np
 import torch
 
-from qpipe.arch.spec import SUBLAYERS, block_part
+from qpipe.arch.finite import peak_of
+from qpipe.arch.spec import block_part
 from qpipe.arch.stream import Stream
-from qpipe.checkpoint.scan import largest_magnitude
 from qpipe.checkpoint.tensors import Array, map_file
 from qpipe.quantization.allocation import apply_ratio
 from qpipe.quantization.budget import spend
@@ -16,6 +16,7 @@ from qpipe.quantization.grid import Grid
 from qpipe.quantization.methods import TOKENS_FILE, Task
 from qpipe.quantization.solver.blocks import BlockSolver
 from qpipe.quantization.solver.conditions import LARGEST_HALF
+from qpipe.quantization.solver.costs import inner_width
 from qpipe.quantization.solver.ends import solve_embedding, solve_head
 from qpipe.quantization.solver.observing import Observer
 from qpipe.quantization.solver.sensitivity import expected_losses, losses_without_data
@@ -46,12 +47,11 @@ def run_solver(task: Task) -> None:
                 name, Part(part.tensors, {key: own | facts.get(key, {}) for key, own in part.layers.items()})
             )
 
-        inner = max(spec.block(0)[sublayer.writer].shape[1] for sublayer in SUBLAYERS)
         followed = math.ceil(use.correction * length) * len(windows)
-        streams = Streams(windows.size, followed, spec.hidden_size, inner, task.work)
+        streams = Streams(windows.size, followed, spec.hidden_size, inner_width(spec), task.work)
         observer, done = Observer(streams, length, use, workers), streams.restore()
         if not (done and all(task.parts.has(block_part(index)) for index in range(done))):
-            done, embedding = 0, _start(task, windows, grids, observer)
+            done, embedding = 0, _start(task, stream, windows, grids, observer)
             if not spec.tied:
                 save("embedding", embedding)
         for index in track(range(done, spec.num_layers), "quantize"):
@@ -69,7 +69,7 @@ def _refuse_huge_weights(task: Task) -> None:
     """Now, not when their block comes up."""
     for module in task.model.spec.matrices():
         grid = task.grids.get(module.name)
-        if grid and largest_magnitude(task.model.raw(module.weight)) > LARGEST_HALF * 2 ** (grid.bits - 1):
+        if grid and peak_of(task.model, module.weight) > LARGEST_HALF * 2 ** (grid.bits - 1):
             raise too_large(module)
 
 
@@ -90,21 +90,24 @@ def _choose_grids(
     return grids, {name: {"sensitivity": loss} for name, (_, loss) in stored.items()}
 
 
-def _start(task: Task, windows: Array, grids: dict[str, Grid], observer: Observer) -> Part:
+def _start(task: Task, stream: Stream, windows: Array, grids: dict[str, Grid], observer: Observer) -> Part:
     """Fills the streams, and returns the embedding unless it has to wait for the head's inputs."""
     module, streams, part, solved = task.model.spec.embedding, observer.streams, Part(), None
     if module.name in grids and not task.model.spec.tied:
         part, solved = solve_embedding(task.model, grids[module.name], observer)
     tokens = np.asarray(windows).reshape(-1)
 
-    def floats(window: slice | Array) -> torch.Tensor:
-        return torch.from_numpy(task.model.floats(module.weight, tokens[window]))
+    def entered(places: Array, quantized: bool) -> torch.Tensor:
+        rows = (
+            solved.floats(tokens[places]) if solved and quantized else task.model.floats(module.weight, tokens[places])
+        )
+        return stream.enter(torch.from_numpy(rows), places % observer.length)
 
     def fill(window: slice) -> None:
-        streams.quantized[window] = torch.from_numpy(solved.floats(tokens[window])) if solved else floats(window)
+        streams.quantized[window] = entered(np.arange(window.start, window.stop), quantized=True)
 
     def fill_source(window: slice) -> None:
-        streams.source[window] = floats(observer.places[window].numpy())
+        streams.source[window] = entered(observer.places[window].numpy(), quantized=False)
 
     observer.each_window(fill, streams.quantized)
     observer.each_window(fill_source, streams.source)

@@ -33,12 +33,12 @@ def solve_embedding(model: FloatModel, grid: Grid, observer: Observer) -> tuple[
 def solve_head(model: FloatModel, stream: Stream, grid: Grid, observer: Observer) -> Part:
     """A tied head is the blocks' input too, so it is neither moved toward a target nor given channel scales."""
     spec, workers, part = model.spec, observer.workers, Part()
-    with stream.filled(spec.final_norm.name) as norm:
-        seen = observer.behind_norm(norm, corrected=not spec.tied)
+    seen = observer.behind_norm(stream.final_norm, corrected=not spec.tied)
     gains = model.floats(spec.final_norm.weight)
     fold = None if spec.tied else Fold(torch.arange(len(gains)), partial(folds.storable_in_norm, gains))
     solution = solve([_matrix(model, spec.head, grid, workers.device)], seen, fold, observer.techniques, workers)
     part.add(spec.head, solution.weights[0], **solution.facts[0])
     if solution.scales is not None:
-        part.tensors[spec.final_norm.weight] = folds.narrowed(gains / solution.scales.numpy())
+        for name in spec.final_norm.tensors:
+            part.tensors[name] = folds.narrowed(model.floats(name) / solution.scales.numpy())
     return part

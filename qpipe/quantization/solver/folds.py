@@ -30,9 +30,9 @@ def narrowed(values: Array) -> Array:
     return halves if np.allclose(halves.astype(np.float32), values, rtol=1e-6, atol=0) else values
 
 
-def storable_in_rows(weight: Quantized, scales: Tensor) -> Tensor:
+def storable_in_rows(stored: Array, scales: Tensor) -> Tensor:
     """Rows whose FP16 scales would overflow or lose their digits keep the scale 1."""
-    exact = weight.scales.astype(np.float32) / scales.numpy()[:, None]
+    exact = stored.astype(np.float32) / scales.numpy()[:, None]
     fits = (np.abs(_half(exact) - exact) <= _TOLERANCE * np.abs(exact)).all(1)
     return torch.where(torch.from_numpy(fits), scales, 1.0)
 

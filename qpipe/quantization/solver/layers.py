@@ -52,8 +52,8 @@ class _Settings:
 def solve(matrices: Sequence[Matrix], seen: Seen, fold: Fold | None, use: Techniques, workers: Workers) -> Solution:
     """The matrices share a grid. `seen` is used up: after the trials, the held-back tokens join the rest."""
     width, met = len(seen.fit.hessian), list[str]()
-    if not (seen.fit.is_usable and seen.held.is_usable):
-        seen, fold, met = nothing_seen(width, workers.device), None, ["overflow"]
+    if not (seen.tokens and seen.fit.is_usable and seen.held.is_usable):
+        seen, fold, met = nothing_seen(width, workers.device), None, ["overflow" if seen.tokens else "unreached"]
         use = Techniques(feedback=False, correction=0, search=use.search, balance=False, weighting=False)
     group = UniformCoder(matrices[0].grid, 1).group(width)
     order = coding_order(seen.fit.hessian.diagonal(), group)

@@ -1,13 +1,14 @@
 """What a layer sees of the calibration tokens, and what it should make of them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from qpipe.quantization.solver.moments import Seen, measure
+from qpipe.arch.linear import Linear
+from qpipe.quantization.solver.moments import Seen, measure, nothing_seen
 from qpipe.quantization.solver.streams import Streams
 from qpipe.quantization.solver.techniques import Techniques
 from qpipe.quantization.solver.workers import Workers, cuts
@@ -56,7 +57,7 @@ class Observer:
 
         return measure(sample, len(places), followed, self.workers)
 
-    def before_writer(self, inner: Tensor, writer: nn.Linear) -> Seen:
+    def before_writer(self, inner: Tensor, writer: Linear, corrected: bool) -> Seen:
         """The target is the output that puts the stream back on the float model's, which is past the writer already.
 
         Later blocks read the stream through a norm, so an error counts relative to the stream's size. The first token's
@@ -71,7 +72,24 @@ class Observer:
             weights = torch.ones(())
             if self.techniques.weighting:
                 weights = torch.minimum(_shrinking(hidden, usual_stream), _shrinking(inputs, usual_input))
-            target = (streams.source[rows].to(device) - hidden - bias) * weights if rows.start < followed else None
+            has_target = corrected and rows.start < followed
+            target = (streams.source[rows].to(device) - hidden - bias) * weights if has_target else None
             return inputs.mul_(weights), target
 
-        return measure(sample, len(places), followed, self.workers, writer.weight.data)
+        return measure(sample, len(places), followed, self.workers, writer.weight)
+
+    def of_every_token(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        windows = self.streams.quantized.split(self.length)
+        return torch.cat(self.workers.map(lambda hidden: function(hidden.to(self.workers.device)).cpu(), windows))
+
+    def routed(self, shares: Tensor, inputs: Callable[[Tensor], Tensor], width: int) -> Seen:
+        """For a layer of an expert. A token counts as much as the expert does in it."""
+        tokens, device = shares.nonzero()[:, 0], self.workers.device
+        if not len(tokens):
+            return replace(nothing_seen(width, device), tokens=0)
+
+        def sample(rows: slice) -> tuple[Tensor, None]:
+            found = inputs(self.streams.quantized[tokens[rows]].to(device))
+            return found * shares[tokens[rows], None].to(device), None
+
+        return measure(sample, len(tokens), 0, self.workers)

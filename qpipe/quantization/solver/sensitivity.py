@@ -12,12 +12,15 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from qpipe.arch.spec import SUBLAYERS, Module
-from qpipe.arch.stream import Block, Stream
+from qpipe.arch.block import Block
+from qpipe.arch.spec import Module
+from qpipe.arch.stream import Stream
+from qpipe.arch.wiring import input_sets
 from qpipe.checkpoint.tensors import Array
 from qpipe.quantization.grid import Grid
 from qpipe.quantization.methods import Task
@@ -32,7 +35,6 @@ from qpipe.quantization.solver.workers import Workers, cuts, product
 from qpipe.support.progress import track
 
 _HEAD_ROWS, _HEAD_TOKENS = 8192, 256
-_SETS = [roles for sublayer in SUBLAYERS for roles in (sublayer.readers, (sublayer.writer,))]  # that share their inputs
 
 Losses = dict[str, dict[Grid, float]]
 
@@ -64,17 +66,20 @@ def expected_losses(task: Task, stream: Stream, windows: Array, use: Techniques,
     for index in track(range(spec.num_layers), "sensitivity: forward"):
         with stream.block(index, length) as block:
             workers.map(partial(advance, block, index), range(len(windows)))
-    with stream.filled(spec.final_norm.name) as norm:
-        pieces = enumerate(states[-1].flatten(0, 1).split(_HEAD_TOKENS))
-        slopes, effects = zip(*workers.map(partial(_through_head, stream, norm), pieces), strict=True)
+    pieces = enumerate(states[-1].flatten(0, 1).split(_HEAD_TOKENS))
+    slopes, effects = zip(*workers.map(partial(_through_head, stream), pieces), strict=True)
     scorer.add([spec.head], effects)
     gradients = list(torch.cat(slopes).view(states[0].shape))
     for index in track(range(spec.num_layers)[::-1], "sensitivity: backward"):
         with stream.block(index, length) as block:
             gradients, by_set = _through_block(block, states[index], gradients, workers)
-        for roles, effects in zip(_SETS, by_set, strict=True):
-            scorer.add([spec.block(index)[role] for role in roles], effects)
-    scorer.add_lookups(spec.embedding, windows.reshape(-1), torch.cat(gradients).cpu())
+        for roles, found in by_set.items():
+            scorer.add([spec.block(index)[role] for role in roles], found)
+    rows = stream.load(spec.embedding.weight, windows.reshape(-1)).cpu().requires_grad_()
+    entered = stream.enter(rows, np.arange(windows.size) % length)
+    scorer.add_lookups(
+        spec.embedding, windows.reshape(-1), torch.autograd.grad(entered, rows, torch.cat(gradients).cpu())[0]
+    )
     total = sum(loss for own in scorer.losses.values() for loss in own.values())
     return scorer.losses if 0 < total < math.inf else None
 
@@ -84,53 +89,50 @@ def losses_without_data(task: Task) -> Losses:
     assert task.budget is not None
     return {
         name: {
-            grid: round_to_nearest(task.model.raw(f"{name}.weight"), grid, task.threads).error ** 2 for grid in grids
+            grid: round_to_nearest(task.model.rows(f"{name}.weight"), grid, task.threads).error ** 2 for grid in grids
         }
         for name, grids in task.budget.choices.items()
     }
 
 
-def _through_head(stream: Stream, norm: nn.Module, piece: tuple[int, Tensor]) -> tuple[Tensor, _Effect]:
+def _through_head(stream: Stream, piece: tuple[int, Tensor]) -> tuple[Tensor, _Effect]:
     seed, hidden = piece[0], piece[1].to(stream.device, copy=True).requires_grad_()
-    normed, spec = norm(hidden), stream.spec
-
-    def head(rows: slice) -> Tensor:
-        return torch.from_numpy(stream.weights.floats(spec.head.weight, rows)).to(stream.device)
-
-    slices = cuts(spec.vocab_size, _HEAD_ROWS)
-    chances = torch.cat([product(normed.detach(), head(rows).T) for rows in slices], 1).softmax(1)
+    normed, spec = stream.final_norm(hidden), stream.spec
+    chances, slices = stream.logits(normed.detach()).softmax(1), cuts(spec.vocab_size, _HEAD_ROWS)
     draws = torch.rand(len(hidden), 1, generator=torch.Generator().manual_seed(seed))
     sampled = (chances.cpu().cumsum(1) < draws).sum(1).clamp(max=spec.vocab_size - 1)
     effect = _effect(normed.detach(), [(chances * (1 - chances)).sqrt()])  # the mean over all draws is known here
     chances[torch.arange(len(hidden)), sampled] -= 1
-    slope = torch.stack([product(chances[:, rows], head(rows)) for rows in slices]).sum(0)
+    slope = torch.stack([product(chances[:, rows], stream.load(spec.head.weight, rows)) for rows in slices]).sum(0)
     return torch.autograd.grad(normed, hidden, slope)[0], effect
 
 
 def _through_block(
     block: Block, states: Tensor, gradients: list[Tensor], workers: Workers
-) -> tuple[list[Tensor], list[tuple[_Effect, ...]]]:
-    """The gradients of the block's inputs by window, and the effects by set of matrices and window."""
-    local, roles = threading.local(), [role for own in _SETS for role in own]
+) -> tuple[list[Tensor], dict[tuple[str, ...], list[_Effect]]]:
+    """The gradients of the block's inputs by window, and the effects on each set of matrices with one input."""
+    local, sets = threading.local(), input_sets(block.steps)
 
     def keep(role: str, _: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        local.inputs[role], local.outputs[role] = inputs[0].detach()[0], output
+        local.inputs[role], local.outputs[role] = inputs[0].detach(), output
 
-    def back(window: int) -> tuple[Tensor, list[_Effect]]:
+    def back(window: int) -> tuple[Tensor, dict[tuple[str, ...], _Effect]]:
         local.inputs, local.outputs = {}, {}
         hidden = states[window].to(workers.device, copy=True).requires_grad_()
         # The gradients of a GPU's fused attention are added in no fixed order.
         with nullcontext() if hidden.is_cpu else sdpa_kernel(SDPBackend.MATH):
             output = block(hidden)
-        first, *rest = torch.autograd.grad(output, [hidden, *map(local.outputs.get, roles)], gradients[window])
-        found = dict(zip(roles, rest, strict=True))
-        return first, [_effect(local.inputs[own[0]], [found[role][0] for role in own]) for own in _SETS]
+        first, *rest = torch.autograd.grad(output, [hidden, *local.outputs.values()], gradients[window])
+        found = dict(zip(local.outputs, rest, strict=True))
+        reached = (own for own in sets if own[0] in found)
+        effects = {own: _effect(local.inputs[own[0]], [found[role] for role in own]) for own in reached}
+        del local.inputs, local.outputs
+        return first, effects
 
-    hooks = [block.roles[role].register_forward_hook(partial(keep, role)) for role in roles]
+    for role, layer in block.linears.items():
+        layer.register_forward_hook(partial(keep, role))
     results = workers.map(back, range(len(states)))
-    for hook in hooks:
-        hook.remove()
-    return [first for first, _ in results], list(zip(*(effects for _, effects in results), strict=True))
+    return [first for first, _ in results], {own: [found[own] for _, found in results if own in found] for own in sets}
 
 
 class _Scorer:
@@ -140,7 +142,7 @@ class _Scorer:
         self.losses: Losses = {name: dict.fromkeys(grids, 0.0) for name, grids in task.budget.choices.items()}
 
     def add(self, modules: list[Module], effects: Sequence[_Effect]) -> None:
-        if not any(module.name in self.losses for module in modules):
+        if not (effects and any(module.name in self.losses for module in modules)):
             return
         inputs = torch.cat([effect.inputs for effect in effects])
         hessian = sums(lambda rows: (inputs[rows], None), 0, len(inputs), self._workers).hessian
@@ -161,7 +163,7 @@ class _Scorer:
 
     def _noise(self, module: Module, grid: Grid) -> Tensor:
         """The variance of a weight's rounding error: [rows, groups]."""
-        scales = round_to_nearest(self._task.model.raw(module.weight), grid, self._task.threads).weight.scales
+        scales = round_to_nearest(self._task.model.rows(module.weight), grid, self._task.threads).weight.scales
         return torch.from_numpy(scales).float().square() / 12
 
     def _count(self, module: Module, grid: Grid, terms: Tensor) -> None:

@@ -34,9 +34,11 @@ class Streams:
         self._inner, self._work = buffer((tokens * inner,), work / "inner.spill"), work
         self._bytes = [stream.view(-1).numpy().data for stream in (self.quantized, self.source)]
 
-    def inner(self, width: int) -> Tensor:
-        """Room for the inputs of a layer that writes to the stream."""
-        return self._inner[: len(self.quantized) * width].view(-1, width)
+    def inner(self, widths: list[int]) -> list[Tensor]:
+        """Room for the inputs of the layers that write to the stream."""
+        tokens = len(self.quantized)
+        rooms = self._inner[: tokens * sum(widths)].split([tokens * width for width in widths])
+        return [room.view(tokens, -1) for room in rooms]
 
     def save(self, blocks: int) -> None:
         """Two files take turns, so the last state is whole while the next is written, and no new pages are needed."""

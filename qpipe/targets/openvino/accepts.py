@@ -1,5 +1,6 @@
 """What OpenVINO can hold and run, by device."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 from qpipe.arch.spec import ModelSpec
@@ -9,7 +10,6 @@ from qpipe.quantization.grid import PER_ROW, Grid
 from qpipe.support import machine
 
 DEVICES = ("cpu", "gpu", "npu")
-ACTIVATIONS = ("silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "relu")
 SMALLEST_GROUP = 4  # the CPU plugin widens smaller groups to floats when it loads the model
 BUDGET_GROUPS = (PER_ROW, 128, 64, 32)  # the CPU plugin rounds activations in groups of 32
 _NPU_GROUPS = (128, PER_ROW)
@@ -19,9 +19,8 @@ def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: F
     if device not in DEVICES:
         cause = f"target.device={device} is not one of: {', '.join(DEVICES)}."
         findings.refuse(cause, f"did you mean target.device={nearest(device, DEVICES)}?")
-    if spec and spec.activation not in ACTIVATIONS:
-        cause = f"the OpenVINO export has no activation {spec.activation!r} (it has {', '.join(ACTIVATIONS)})."
-        findings.refuse(cause, "check the activation in config.json.")
+    if spec:
+        _check_model(spec, quant, device, findings)
     size = quant.group_size
     if quant.bits == 4 and size and size > 0 and (size < SMALLEST_GROUP or size % 2):
         cause = f"OpenVINO keeps 4-bit weights packed only in even groups of {SMALLEST_GROUP} or more, not {size}."
@@ -44,9 +43,24 @@ def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: F
         findings.refuse("OpenVINO GenAI documents no 8-bit activations on NPUs.", "use quant=int4_sym.")
 
 
+def _check_model(spec: ModelSpec, quant: QuantSettings, device: str, findings: Findings) -> None:
+    if spec.attention_cap:
+        findings.note(
+            "GenAI's paged mode cannot cap attention scores as this model does: the build is exact, and runs in the "
+            "SDPA mode only, with no SchedulerConfig."
+        )
+    if spec.positions == "alibi" and any(spec.windows):
+        findings.refuse("GenAI's paged mode cannot keep both ALiBi and a sliding window.", "use another target.")
+    if spec.num_experts and device == "npu":
+        findings.refuse("NPUs need static shapes, and an expert's number of tokens varies.", "set target.device=cpu.")
+    if spec.num_experts and quant.method == "nncf" and (quant.activation_bits or any(asdict(quant.nncf).values())):
+        findings.refuse("NNCF's calibrated algorithms cannot follow tokens through experts.", "remove quant.method.")
+
+
 def other_bytes(spec: ModelSpec, side_files: list[Path]) -> int:
     """The side files; the converted tokenizer and detokenizer, at about 50 bytes a token; and the graph's XML."""
-    return sum(path.stat().st_size for path in side_files) + 500_000 + 90 * spec.vocab_size + 100_000 * spec.num_layers
+    graph = (100_000 + 30_000 * spec.num_experts) * spec.num_layers
+    return sum(path.stat().st_size for path in side_files) + 500_000 + 90 * spec.vocab_size + graph
 
 
 def check_grids(grids: dict[str, Grid], device: str, findings: Findings) -> None:

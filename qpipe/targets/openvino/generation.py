@@ -30,10 +30,16 @@ class Generated:
 
 def make_prompts(spec: ModelSpec, text: Array) -> list[Array]:
     """Prompts of uneven length. They pass a sliding window or a switch of rope frequencies that is in easy reach."""
-    limits = [*filter(None, spec.windows), frequencies(spec.rope, spec.head_dim).switch_at]
+    limits = [
+        *filter(None, spec.windows),
+        *(frequencies(own.rope, spec.rotary_dim).switch_at for own in spec.layers if own.rope),
+    ]
     reach = max((limit for limit in limits if limit <= _LONGEST_REACH), default=0)
     flat = text.reshape(-1)
-    return [np.resize(np.roll(flat, -97 * row), reach + length) for row, length in enumerate(_PROMPT_LENGTHS)]
+    room = max(1, spec.max_positions - NEW_TOKENS) if spec.positions == "learned" else reach + max(_PROMPT_LENGTHS)
+    return [
+        np.resize(np.roll(flat, -97 * row), min(reach + length, room)) for row, length in enumerate(_PROMPT_LENGTHS)
+    ]
 
 
 def generate(pipeline: Any, prompts: list[Array]) -> dict[str, list[Generated]]:

@@ -2,25 +2,26 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import openvino as ov
 from openvino import opset13 as ops
 
 from qpipe.arch.spec import ModelSpec, Module
+from qpipe.arch.wiring import Branch, readers_by_norm
 from qpipe.checkpoint.tensors import Array
 from qpipe.quantization.grid import Quantized
 from qpipe.quantization.store import ACTIVATION_LEVELS
 from qpipe.targets.openvino.attention import Attention
 from qpipe.targets.openvino.constants import Constants, Node, floats, ints
+from qpipe.targets.openvino.experts import mix
 
 _AUTOMATIC = re.compile(r"[A-Z]\w*_\d+(\.\d+)?")
 _ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
     "silu": ops.swish,
-    "swish": ops.swish,
     "gelu": lambda node: ops.gelu(node, "erf"),
-    "gelu_new": lambda node: ops.gelu(node, "tanh"),
-    "gelu_pytorch_tanh": lambda node: ops.gelu(node, "tanh"),
+    "gelu_tanh": lambda node: ops.gelu(node, "tanh"),
     "relu": ops.relu,
 }
 
@@ -44,32 +45,79 @@ class Decoder:
         self._attention = Attention(spec)
         self._matrices: dict[str, Node] = {}
         self._rounded: dict[tuple[str, bytes], Node] = {}
-        hidden = ops.gather(self._matrix(spec.embedding), ops.convert(self._attention.input_ids, ov.Type.i32), ints(0))
-        hidden.set_friendly_name(spec.names.embedding)
+        hidden = self._enter()
         for index in range(spec.num_layers):
-            hidden = self._block(index, hidden)
-        # GenAI cuts the logits down to the last token only if the graph ends in this product.
+            modules = spec.block(index)
+            for step in spec.steps(index):
+                normed = {role: self._norm(modules[role], hidden) for role in readers_by_norm(step)}
+                for branch in step:
+                    hidden = ops.add(hidden, self._branch(index, branch, normed[branch.norm]))
+        # GenAI cuts the logits down to the last token only if the graph ends in this product, a bias or a cap.
         logits = ops.matmul(self._norm(spec.final_norm, hidden), self._matrix(spec.head), False, True)
-        logits.set_friendly_name(spec.names.head)
+        logits.set_friendly_name(spec.ends["head"].name)
+        if spec.head.has_bias:
+            logits = ops.add(logits, self._vector(spec.head.bias))
+        if spec.logit_cap:
+            logits = ops.multiply(ops.tanh(ops.divide(logits, floats(spec.logit_cap))), floats(spec.logit_cap))
         logits.output(0).set_names({"logits"})
         self.model = ov.Model([ops.result(logits)], self._attention.sinks, self._attention.inputs, "decoder")
         # GPUs and NPUs run in FP16: this has them scale activations down around the products, against overflow.
         self.model.set_rt_info("8.0", ["runtime_options", "ACTIVATIONS_SCALE_FACTOR"])
         name_nodes(self.model)
 
-    def _block(self, index: int, hidden: Node) -> Node:
+    @property
+    def angle_products(self) -> list[str]:
+        return self._attention.angle_products
+
+    def _enter(self) -> Node:
+        spec, ends = self._tensors.spec, self._tensors.spec.ends
+
+        def rows(module: Module, numbers: Node) -> Node:
+            found = ops.gather(self._matrix(module), ops.convert(numbers, ov.Type.i32), ints(0))
+            found.set_friendly_name(module.name)
+            return found
+
+        hidden = rows(spec.embedding, self._attention.input_ids)
+        if spec.embedding_scale != 1:
+            hidden = ops.multiply(hidden, floats(spec.embedding_scale, 3))
+        if "positions" in ends:
+            positions = ops.add(self._attention.positions, ints(spec.position_offset))
+            hidden = ops.add(hidden, rows(ends["positions"], positions))
+        return self._norm(ends.get("embedding_norm"), hidden)
+
+    def _branch(self, index: int, branch: Branch, normed: Node) -> Node:
         spec = self._tensors.spec
         modules = spec.block(index)
-        normed = self._norm(modules["attention_norm"], hidden)
-        attended = self._attention(index, *(self._linear(modules[role], normed) for role in ("query", "key", "value")))
-        hidden = ops.add(hidden, self._linear(modules["attention_out"], attended))
-        normed = self._norm(modules["mlp_norm"], hidden)
-        gate = _ACTIVATIONS[spec.activation](self._linear(modules["gate"], normed))
-        return ops.add(hidden, self._linear(modules["down"], ops.multiply(gate, self._linear(modules["up"], normed))))
+        parts = [self._linear(modules[role], normed) for role in branch.readers]
+        if branch.experts:
+            written = mix(spec, normed, parts[0], [partial(self._branch, index, own) for own in branch.experts])
+        else:
+            inner = self._attend(index, parts) if branch.attends else self._activate(branch, parts)
+            written = self._linear(modules[branch.writer], inner)
+        return self._norm(modules.get(branch.post_norm or ""), written)
 
-    def _norm(self, module: Module, hidden: Node) -> Node:
+    def _attend(self, index: int, parts: list[Node]) -> Node:
+        spec, attention = self._tensors.spec, self._attention
+        query, key, value = attention.split(parts[0]) if len(parts) == 1 else parts
+        query = self._norm(spec.block(index).get("query_norm"), attention.heads(query, spec.num_heads))
+        key = self._norm(spec.block(index).get("key_norm"), attention.heads(key, spec.num_kv_heads))
+        return attention(index, query, key, attention.heads(value, spec.num_kv_heads))
+
+    def _activate(self, branch: Branch, parts: list[Node]) -> Node:
+        if branch.readers == ("gate_up",):
+            parts = ops.split(parts[0], ints(-1), 2).outputs()
+        active = _ACTIVATIONS[self._tensors.spec.activation](parts[0])
+        return ops.multiply(active, parts[1]) if len(parts) == 2 else active
+
+    def _norm(self, module: Module | None, hidden: Node) -> Node:
+        spec = self._tensors.spec
+        if module is None:
+            return hidden
+        if spec.norm == "layer":
+            standard = ops.mvn(hidden, ints([-1]), True, spec.norm_eps, "inside_sqrt")
+            return ops.add(ops.multiply(self._vector(module.weight), standard), self._vector(module.bias))
         mean_square = ops.reduce_mean(ops.power(hidden, floats(2.0, 3)), ints([-1]), True)
-        root = ops.sqrt(ops.add(mean_square, floats(self._tensors.spec.norm_eps, 3)))
+        root = ops.sqrt(ops.add(mean_square, floats(spec.norm_eps, 3)))
         return ops.multiply(self._vector(module.weight), ops.multiply(hidden, ops.divide(floats(1.0, 3), root)))
 
     def _linear(self, module: Module, inputs: Node) -> Node:

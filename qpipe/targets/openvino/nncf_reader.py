@@ -47,12 +47,12 @@ class GraphReader:
         self._nodes = {node.get_friendly_name(): node for node in graph.get_ops()}
         self._explained: set[str] = set()
 
-    def check_all_read(self, original: set[str], rebuilt: str) -> None:
+    def check_all_read(self, original: set[str], rebuilt: list[str]) -> None:
         """A step that NNCF added to the activations and that was not read would be missing from the build.
 
-        The product `rebuilt` is exported from the spec, so SmoothQuant's scaling of its two sides drops out.
+        The products `rebuilt` are exported from the spec, so SmoothQuant's scaling of their two sides drops out.
         """
-        self._explained.add(producer(self._nodes[rebuilt], 1).get_friendly_name())
+        self._explained |= {producer(self._nodes[name], 1).get_friendly_name() for name in rebuilt}
         for name, node in self._nodes.items():
             on_activations = node.get_output_partial_shape(0).is_dynamic
             if on_activations and node.get_type_name() != "Result" and name not in original | self._explained:
@@ -62,12 +62,14 @@ class GraphReader:
         return _values(self._nodes[name]).astype(np.float32).reshape(-1)
 
     def bias(self, module: Module) -> Array:
+        if not module.is_matrix:
+            return self.vector(module.bias)
         (port,) = self._nodes[module.name].output(0).get_target_inputs()
         return _values(producer(port.get_node(), 1)).astype(np.float32).reshape(-1)
 
     def weight(self, module: Module) -> Quantized | Array:
         """Constant -> [Subtract zero point] -> Multiply by scale, or a float constant."""
-        node = _beneath(producer(self._nodes[module.name], 0 if module.role == "embedding" else 1))
+        node = _beneath(producer(self._nodes[module.name], 0 if module.role in ("embedding", "positions") else 1))
         if node.get_type_name() == "Constant":
             return _values(node).astype(np.float32)
         if node.get_type_name() != "Multiply":

@@ -1,5 +1,6 @@
 """Calls NNCF on the float graph, and stores what it decided like any other method's result."""
 
+from functools import partial
 from typing import Any
 
 import nncf
@@ -9,7 +10,8 @@ from threadpoolctl import threadpool_limits
 
 from qpipe.arch.finite import require_finite
 from qpipe.arch.model import FloatModel
-from qpipe.arch.spec import LINEAR_ROLES, Module
+from qpipe.arch.spec import Module
+from qpipe.arch.wiring import END_ROLES
 from qpipe.checkpoint.tensors import Array, map_file
 from qpipe.quantization.grid import Quantized
 from qpipe.quantization.methods import TOKENS_FILE, Task
@@ -20,7 +22,17 @@ from qpipe.targets.openvino.graph import Decoder
 from qpipe.targets.openvino.nncf_reader import GraphReader
 from qpipe.targets.openvino.scorer import feed
 
-_QUANTIZABLE = ("MatMul", "Gather", "ScaledDotProductAttention", "Multiply", "Add", "Power", "ReduceMean", "Divide")
+_QUANTIZABLE = (
+    "MatMul",
+    "Gather",
+    "ScaledDotProductAttention",
+    "Multiply",
+    "Add",
+    "Power",
+    "ReduceMean",
+    "Divide",
+    "MVN",
+)
 
 
 class _Unquantized:
@@ -36,7 +48,7 @@ def run_nncf(task: Task) -> None:
     decoder = Decoder(_Unquantized(task.model))
     tokens = task.calibration / TOKENS_FILE
     windows = list(map_file(tokens)["tokens"]) if tokens.exists() else []
-    solve = _quantize if task.options["activations"] else _compress
+    solve = _quantize if task.options["activations"] else partial(_compress, products=decoder.angle_products)
     graph = decoder.model
     original = {node.get_friendly_name() for node in graph.get_ops()}
     with threadpool_limits(1):  # BLAS sums in an order that depends on its threads
@@ -48,22 +60,24 @@ def run_nncf(task: Task) -> None:
         for module in modules:
             _store(part, module, reader, task)
         task.parts.save(name, part)
-    reader.check_all_read(original, rebuilt=task.model.spec.names.rotary)
+    reader.check_all_read(original, rebuilt=decoder.angle_products)
 
 
 def _nodes(task: Task, modules: list[Module]) -> list[str]:
     """The graph nodes that read these modules' weights. A tied embedding has two."""
     spec = task.model.spec
-    return [module.name for module in modules] + ([spec.names.head] if spec.tied and spec.embedding in modules else [])
+    return [module.name for module in modules] + (
+        [spec.ends["head"].name] if spec.tied and spec.embedding in modules else []
+    )
 
 
-def _compress(graph: Any, task: Task, windows: list[Array]) -> Any:
+def _compress(graph: Any, task: Task, windows: list[Array], products: list[str]) -> Any:
     spec, options = task.model.spec, task.options
     grid = min(task.grids.values(), key=lambda grid: grid.bits)
     floats = [module for module in spec.matrices() if module.name not in task.grids]
     arguments: dict[str, Any] = {
         "mode": nncf.CompressWeightsMode(f"int{grid.bits}_{'sym' if grid.symmetric else 'asym'}"),
-        "ignored_scope": nncf.IgnoredScope(names=[spec.names.rotary, *_nodes(task, floats)]),
+        "ignored_scope": nncf.IgnoredScope(names=[*products, *_nodes(task, floats)]),
     }
     if grid.bits == 4:
         ends = [task.grids.get(module.name) for module in (spec.embedding, spec.head)]
@@ -77,7 +91,7 @@ def _compress(graph: Any, task: Task, windows: list[Array]) -> Any:
 def _quantize(graph: Any, task: Task, windows: list[Array]) -> Any:
     """Only the blocks' linear layers: a FakeQuantize after the KV cache can break GenAI's paged mode."""
     spec = task.model.spec
-    kept = set(task.grids) - {spec.names.embedding, spec.names.head}
+    kept = set(task.grids) - {module.name for module in spec.ends.values()}
     others = {node.get_friendly_name() for node in graph.get_ops() if node.get_type_name() in _QUANTIZABLE} - kept
     overflow = OverflowFix.ENABLE if task.options["reduce_range"] else OverflowFix.DISABLE
     alphas = AdvancedSmoothQuantParameters(matmul=task.options["alpha"])
@@ -95,17 +109,17 @@ def _quantize(graph: Any, task: Task, windows: list[Array]) -> Any:
 
 def _store(part: Part, module: Module, reader: GraphReader, task: Task) -> None:
     model = task.model
-    if module.has_bias and not np.array_equal(bias := reader.bias(module), model.floats(module.bias)):
-        part.tensors[module.bias] = bias
-    if not module.is_matrix:
-        gain = reader.vector(module.weight)
+    vectors = {module.bias: reader.bias(module)} if module.has_bias else {}
+    vectors |= {} if module.is_matrix else {module.weight: reader.vector(module.weight)}
+    for name, vector in vectors.items():
         if module.role == "final_norm":  # SmoothQuant scales the head's inputs even where they stay float
-            gain *= reader.input_transforms(model.spec.names.head).get("input_scale", 1)
-        if not np.array_equal(gain, model.floats(module.weight)):
-            part.tensors[module.weight] = gain
+            vector *= reader.input_transforms(model.spec.ends["head"].name).get("input_scale", 1)
+        if not np.array_equal(vector, model.floats(name)):
+            part.tensors[name] = vector
+    if not module.is_matrix:
         return
     weight = reader.weight(module)
-    if module.role in LINEAR_ROLES:
+    if module.role not in END_ROLES:
         part.tensors |= {f"{module.name}.{kind}": array for kind, array in reader.input_transforms(module.name).items()}
     if isinstance(weight, Quantized):
         part.add(module, weight, _error(weight, model, module))

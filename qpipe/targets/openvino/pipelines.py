@@ -7,6 +7,7 @@ import openvino as ov
 import openvino_genai as genai
 
 from qpipe.support.files import Json
+from qpipe.targets.openvino.writer import MODEL_FILE
 
 MODES = ("sdpa", "paged")
 # By default the CPU plugin computes in BF16 where it can, and rounds activations and the KV cache to 8 bits.
@@ -19,8 +20,9 @@ def present_device(device: str) -> str:
     return name if name == "CPU" or name in {item.split(".")[0] for item in ov.Core().available_devices} else "CPU"
 
 
-def modes_of(device: str) -> tuple[str, ...]:
-    return MODES[:1] if device == "NPU" else MODES
+def modes_of(build: Path, device: str) -> tuple[str, ...]:
+    can_page = device != "NPU" and b'"ScaledDotProductAttention"' in (build / MODEL_FILE).read_bytes()
+    return MODES if can_page else MODES[:1]
 
 
 def open_pipeline(build: Path, mode: str, device: str, threads: int, properties: Json | None = None) -> Any:

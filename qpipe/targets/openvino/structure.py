@@ -7,12 +7,14 @@ import openvino as ov
 from openvino._offline_transformations import paged_attention_transformation
 from openvino.passes import ConstantFolding, Manager
 
+from qpipe.arch.rope import alibi_slopes
 from qpipe.arch.spec import ModelSpec
+from qpipe.checkpoint.tensors import Array
 from qpipe.errors import some_of
 from qpipe.quantization.store import ACTIVATION_LEVELS, QuantizedModel
 from qpipe.targets import Check
 
-_WINDOW_INPUT = 10  # of PagedAttentionExtension
+_WINDOW_INPUT, _SLOPES_INPUT = 10, 11  # of PagedAttentionExtension
 
 
 def producer(node: Any, port: int = 0) -> Any:
@@ -41,15 +43,26 @@ def without_activation_rounding(graph: Any) -> Any:
     return graph
 
 
+def _paged_inputs(graph: Any, port: int) -> list[Array]:
+    """One constant input of every layer's attention, as the paged mode has it."""
+    paged_attention_transformation(graph)
+    found = []
+    for layer in (node for node in graph.get_ordered_ops() if node.get_type_name() == "PagedAttentionExtension"):
+        value, manager = ov.Model([layer.input_value(port)], []).clone(), Manager()
+        manager.register_pass(ConstantFolding())
+        manager.run_passes(value)
+        found.append(np.array(producer(value.get_results()[0]).get_data()))
+    return found
+
+
 def paged_windows(graph: Any, spec: ModelSpec) -> Check:
     """The paged mode drops a mask that it does not recognise, without a word. A window can be too long to try."""
-    paged_attention_transformation(graph)
-    layers = [node for node in graph.get_ordered_ops() if node.get_type_name() == "PagedAttentionExtension"]
-    found = []
-    for layer in layers:
-        window, manager = ov.Model([layer.input_value(_WINDOW_INPUT)], []).clone(), Manager()
-        manager.register_pass(ConstantFolding())
-        manager.run_passes(window)
-        found.append(int(producer(window.get_results()[0]).get_data().item()) or None)
+    found = [int(window.item()) or None for window in _paged_inputs(graph, _WINDOW_INPUT)]
     passed = found == list(spec.windows)
     return Check("paged windows", passed, "kept in every layer" if passed else f"{found}, not {list(spec.windows)}.")
+
+
+def paged_slopes(graph: Any, spec: ModelSpec) -> Check:
+    slopes = (alibi_slopes(spec.num_heads) * spec.alibi_scale).astype(np.float32)
+    kept = sum(np.array_equal(found, slopes) for found in _paged_inputs(graph, _SLOPES_INPUT))
+    return Check("paged slopes", kept == spec.num_layers, f"ALiBi is kept in {kept} of {spec.num_layers} layers")

@@ -20,7 +20,7 @@ from qpipe.targets.openvino.pipelines import fixed_length, modes_of, open_pipeli
 
 def time_build(build: Path, settings: BenchmarkSettings, device: str, threads: int) -> Json:
     device, modes = present_device(device), {}
-    for mode in track(modes_of(device), "benchmark"):
+    for mode in track(modes_of(build, device), "benchmark"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exit_with_parent) as pool:
             modes[mode] = pool.submit(_time_mode, build, mode, settings, device, threads).result()
     return {"device": device.lower(), "cpu": machine.cpu_name(), "threads": threads, **asdict(settings), "modes": modes}

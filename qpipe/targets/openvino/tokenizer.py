@@ -10,6 +10,7 @@ import openvino as ov
 import openvino_genai as genai
 from openvino_tokenizers import convert_tokenizer
 
+from qpipe.checkpoint.probes import PROBES
 from qpipe.checkpoint.source import SIDE_FILES
 from qpipe.checkpoint.tokenizer import end_token_ids, load_tokenizer
 from qpipe.errors import Findings, one_line, refusal
@@ -18,13 +19,6 @@ from qpipe.targets import Check
 from qpipe.targets.openvino.converted import write_converted
 from qpipe.targets.openvino.graph import name_nodes
 
-PROBES = (
-    "The capital of France is",
-    "Hello, world! It's 3.14159, isn't it? I'LL pay $1,234,567.89.",
-    " one leading space,  two spaces,\ttab and a trailing space ",
-    "def f(x):\n    return x ** 2  # square\n\n\nprint(f(12345))\n",
-    "naïve café Straße Ελληνικά Привет 日本語のテキスト 한국어 مرحبا 🙂",
-)
 CONVERSATION = (
     {"role": "user", "content": "Name a café drink."},
     {"role": "assistant", "content": "Espresso."},

@@ -37,13 +37,16 @@ def verify_build(trial: Trial) -> Outcome:
     checks = compare_tokenizers(trial.tokenizer, model.source.side_files, trial.build)
     prompts = make_prompts(model.spec, trial.tokens)
     generated: dict[str, list[Generated]] = {}
-    for mode in track(MODES, "verify: generation"):
+    for mode in track(MODES[:1] if model.spec.attention_cap else MODES, "verify: generation"):
         with _failing_as(f"{mode} mode", checks):
             runs = generate(open_pipeline(trial.build, mode, "CPU", trial.threads, EXACT), prompts)
             generated |= {f"{mode} mode, {kind}": sequences for kind, sequences in runs.items()}
-    if any(model.spec.windows):
+    if any(model.spec.windows) and not model.spec.attention_cap:
         with _failing_as("paged windows", checks):
             checks.append(structure.paged_windows(read_graph(trial.build), model.spec))
+    if model.spec.positions == "alibi" and not model.spec.attention_cap:
+        with _failing_as("paged slopes", checks):
+            checks.append(structure.paged_slopes(read_graph(trial.build), model.spec))
     with _failing_as("logits", checks):
         checks += _logit_checks(trial, generated)
     facts: Json = {"device": device.lower(), "ran_on_target_device": device == trial.device.upper()}

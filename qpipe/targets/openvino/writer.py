@@ -8,6 +8,7 @@ import openvino as ov
 
 from qpipe.checkpoint.source import SIDE_FILES
 from qpipe.quantization.store import QuantizedModel
+from qpipe.support.files import write_json
 from qpipe.targets.openvino.converted import write_converted
 from qpipe.targets.openvino.graph import Decoder
 
@@ -22,4 +23,6 @@ def write_build(model: QuantizedModel, folder: Path, saved: Callable[[Path], Non
     for name in SIDE_FILES:
         if (side_files / name).exists():
             shutil.copyfile(side_files / name, folder / name)
+    if model.source.tensor_map.vision:  # the source's would promise a vision part
+        write_json(folder / "config.json", model.source.config)
     write_converted(side_files, folder)

@@ -1,0 +1,51 @@
+"""What each target does with each family and recipe, found by planning a family's default config."""
+
+from dataclasses import dataclass
+
+from qpipe.arch.resolve import make_spec
+from qpipe.config.catalog import Catalog
+from qpipe.config.compose import compose
+from qpipe.config.mapping import Mapping
+from qpipe.config.schema import Settings
+from qpipe.errors import Findings
+from qpipe.plan.recipe import check_recipe, choose_method
+from qpipe.targets import load_target
+
+
+@dataclass(frozen=True)
+class Support:
+    recipes: list[str]
+    remarks: list[str]  # what the plan would say of this family, and not of every model
+
+
+def support_table(catalog: Catalog, device: str | None) -> list[tuple[Mapping, dict[str, Support]]]:
+    """By mapping and target."""
+    chosen = {"model.id": "any"} | ({"target.device": device} if device else {})
+    jobs = {
+        target: [compose({**chosen, "quant": quant, "target": target}, catalog) for quant in catalog.options["quant"]]
+        for target in catalog.options["target"]
+    }
+    mappings = sorted(catalog.mappings(), key=lambda mapping: mapping.name)
+    return [(mapping, {target: _support(mapping, own) for target, own in jobs.items()}) for mapping in mappings]
+
+
+def _support(mapping: Mapping, jobs: list[Settings]) -> Support:
+    if mapping.wraps:
+        return Support(["as its language model"], ["text-only, with model.text_only=true."])
+    recipes, remarks = [], ["text-only, with model.text_only=true."] if mapping.names and mapping.names.vision else []
+    for settings in jobs:
+        own, general, quant = Findings(), Findings(), settings.quant
+        with own.collect():
+            target = load_target(settings.target.format)
+            check_recipe(quant, own)
+            choose_method(quant, target)[1].check(quant, own)
+            target.check(None, quant, settings.target.device, general)
+            for note in own.notes:
+                general.note(note)
+            target.check(make_spec({}, mapping, Findings()), quant, settings.target.device, own)
+        if general.problems and all("target.device" in problem.cause for problem in general.problems):
+            general.raise_problems()
+        recipes += [] if own.problems else [quant.name]
+        remarks += [problem.cause for problem in own.problems if problem not in general.problems]
+        remarks += [note for note in own.notes if note not in general.notes]
+    return Support(recipes, list(dict.fromkeys(remarks)))

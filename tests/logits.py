@@ -1,0 +1,51 @@
+"""An unquantized build against logits that come from elsewhere."""
+
+import numpy as np
+import openvino as ov
+import pytest
+
+from qpipe.runtime.reference import source_reference
+from qpipe.targets.openvino.pipelines import EXACT, fixed_length, modes_of, open_pipeline
+from qpipe.targets.openvino.scorer import read_graph
+from tests.running import Build
+
+TOKENS = np.random.default_rng(0).integers(5, 260, 40)
+
+
+def assert_streams(build, expected, source=None):
+    streamed = source_reference(
+        source or build.stage("load").model(), TOKENS[None], build.root / "memo.safetensors"
+    ).logits(0)
+    np.testing.assert_allclose(streamed, expected, atol=2e-4)
+
+
+def assert_reads_as(model, expected, *words, folders=()):
+    build = Build(model, "quant=none", *words, folders=folders)
+    assert_streams(build, expected)
+    assert_exports(build, expected)
+    return build
+
+
+def assert_exports(build, expected):
+    """A left-padded prompt beside a full one, then decoding from the cache."""
+    request = ov.Core().compile_model(read_graph(build.folder), "CPU", EXACT).create_infer_request()
+    ids = np.stack([TOKENS[:36], np.concatenate([np.zeros(6, int), TOKENS[:30]])])
+    mask, beams = (ids != 0).astype(np.int64), np.array([0, 1], np.int32)
+    inputs = {"input_ids": ids, "position_ids": np.maximum(mask.cumsum(1) - 1, 0), "beam_idx": beams}
+    logits = request.infer(inputs | {"attention_mask": mask})[0]
+    np.testing.assert_allclose(logits[0], expected[:36], atol=1e-3)
+    np.testing.assert_allclose(logits[1, 6:], expected[:30], atol=1e-3)
+    for step in range(3):
+        mask, at = np.pad(mask, ((0, 0), (0, 1)), constant_values=1), np.array([36 + step, 30 + step])
+        inputs |= {"input_ids": TOKENS[at, None], "position_ids": at[:, None], "attention_mask": mask}
+        np.testing.assert_allclose(request.infer(inputs)[0][:, 0], expected[at], atol=1e-3)
+
+
+def assert_generates(build, logits_of, modes=("sdpa", "paged")):
+    """In every mode, each token is the reference's own choice."""
+    assert modes_of(build.folder, "CPU") == modes
+    for mode in modes:
+        pipeline = open_pipeline(build.folder, mode, "CPU", 1, EXACT)
+        (tokens,) = pipeline.generate(ov.Tensor(TOKENS[None, :30].copy()), fixed_length(10)).tokens
+        steps = logits_of(np.concatenate([TOKENS[:30], tokens]))[29:-1]
+        assert steps[np.arange(10), tokens] == pytest.approx(steps.max(1), abs=1e-3), mode

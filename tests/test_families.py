@@ -1,0 +1,134 @@
+"""Every family against transformers: unquantized, and through each kind of method."""
+
+from functools import partial
+
+import pytest
+
+from qpipe.calibration.windows import cut_windows
+from qpipe.checkpoint.tensors import map_file
+from qpipe.checkpoint.tokenizer import load_tokenizer
+from qpipe.config.catalog import Catalog
+from qpipe.quantization.methods import smoothquant
+from qpipe.quantization.smoothing import Inputs
+from qpipe.report.solver import solver_notes
+from qpipe.runtime.reference import dequantized_reference
+from qpipe.runtime.scoring import Scores
+from tests.families import FAMILIES, logits_of, new_model, saved
+from tests.logits import TOKENS, assert_generates, assert_reads_as, assert_streams
+from tests.models import read_tensors
+from tests.running import CALIBRATED, RTN, W8A8, Build, failed_checks, hashes, plan_of, qpipe, refused
+
+WIRINGS = ("gemma3_text", "phi3", "gpt2", "gpt_neox", "codegen", "opt", "bloom", "falcon", "mixtral")
+TEXT = ("calib.samples=16", "calib.seq_len=128")
+
+
+@pytest.mark.parametrize("case", FAMILIES)
+def test_logits_and_tokens_are_transformers_own(case, tmp_path):
+    model = new_model(case)
+    build = assert_reads_as(saved(model, tmp_path / "m"), logits_of(model, TOKENS))
+    assert_generates(build, partial(logits_of, model), ("sdpa",) if case == "gemma2" else ("sdpa", "paged"))
+    verdict = build.verify()
+    assert verdict["passed"], failed_checks(verdict)
+    assert (verdict["fidelity"]["checks"][0]["name"] == "mapping") == (case != "falcon alibi")
+    assert not [note for note in build.plan.notes if "does not read" in note]
+
+
+def kl(build, model):
+    scores, texts = Scores(), build.plan.scoring.source.fetch()
+    tokens = cut_windows(texts, load_tokenizer(build.plan.source.folder), 4, 128).tokens
+    reference = dequantized_reference(build.model, tokens, round_activations=False)
+    for number, own in enumerate(tokens):
+        scores.add(own, logits_of(model, own), reference.logits(number))
+    return scores.kl
+
+
+@pytest.mark.parametrize("case", WIRINGS)
+def test_the_solver_beats_plain_rounding(case, tmp_path):
+    model = new_model(case)
+    folder, words = saved(model, tmp_path / "m"), ("quant.group_size=32", "quant.all_layers=true")
+    plain, solved = Build(folder, *words, RTN, until="quantize"), Build(folder, *words, *TEXT)
+    assert kl(solved, model) < 0.75 * kl(plain, model)
+    assert any(layer["balanced"] for layer in solved.model.layers.values())
+    assert not failed_checks(solved.verify())
+
+
+@pytest.mark.parametrize("case", [*WIRINGS, "qwen3", "gpt_bigcode", "falcon 40b", "qwen3_moe"])
+def test_folded_scales_leave_the_logits_alone(case, tmp_path):
+    model = new_model(case)
+    build = Build(saved(model, tmp_path / "m"), *W8A8, until="quantize")
+    source, changed = build.model.source, {}
+    for index in range(source.spec.num_layers):
+        stored = map_file(build.root / "calibrate" / f"block-{index:04}.safetensors")
+        inputs = {name: Inputs(*rows) for name, rows in stored.items()}
+        changed |= smoothquant.smooth(source, index, inputs, build.plan.grids, [0.7])[0]
+    assert {source.spec.block(1)[role].weight for role in ("attention_norm", "attention_out")} < set(changed)
+    floats = source.floats
+    source.floats = lambda name, rows=slice(None): changed[name][rows].copy() if name in changed else floats(name, rows)
+    assert_streams(build, logits_of(model, TOKENS), source)
+
+
+@pytest.mark.parametrize("case", ["gemma2", "gpt2", "gptj", "bloom", "qwen3_moe"])
+@pytest.mark.parametrize("words", [W8A8, ("quant.bits_per_weight=12", *CALIBRATED)], ids=["w8a8", "budget"])
+def test_other_recipes_verify(case, words, tmp_path):
+    verdict = Build(saved(new_model(case), tmp_path / "m"), *words).verify()
+    assert verdict["passed"], failed_checks(verdict)
+
+
+@pytest.mark.parametrize(
+    ("case", "words"),
+    [
+        ("gpt2", W8A8),
+        ("gemma2", W8A8),
+        ("gptj", ("quant.nncf.awq=true", "quant.nncf.scale_estimation=true", *CALIBRATED)),
+        ("phi3", ("quant.nncf.awq=true", *CALIBRATED)),
+        ("mixtral", ()),
+    ],
+)
+def test_nncf_runs_on_other_families(case, words, tmp_path):
+    folder = saved(new_model(case), tmp_path / "m")
+    verdict, plain = Build(folder, "quant.method=nncf", *words).verify(), Build(folder, RTN).verify()
+    assert verdict["passed"] and verdict["kl"] < 1.3 * plain["kl"], failed_checks(verdict)
+
+
+@pytest.mark.parametrize("words", [CALIBRATED, W8A8], ids=["solver", "w8a8"])
+def test_an_expert_that_gets_no_token_is_quantized_and_reported(words, tmp_path):
+    model = new_model("mixtral", num_experts_per_tok=1)
+    router = model.model.layers[1].mlp.gate.weight.data
+    router[1], router[3] = -router[0], 0  # one of two opposite scores is always above zero
+    build = Build(saved(model, tmp_path / "m"), *words)
+    layers, idle = build.model.layers, "model.layers.1.block_sparse_moe.experts.3"
+    assert {name for name, layer in layers.items() if "unreached" in layer.get("met", ())} == {
+        f"{idle}.w{number}" for number in (1, 2, 3)
+    }
+    assert layers[f"{idle}.w2"]["grid"] == layers[f"{idle[:-1]}0.w2"]["grid"]
+    assert "never picked their expert" in solver_notes(layers)[0]
+    assert not any(name.endswith(".gate") for name in layers)
+    assert build.verify()["passed"]
+
+
+def test_stacked_experts_and_threads_give_the_same_bytes(tmp_path):
+    model = new_model("mixtral")
+    folders = saved(model, tmp_path / "apart"), saved(model, tmp_path / "stacked", save_original_format=False)
+    assert "model.layers.0.mlp.experts.gate_up_proj" in read_tensors(folders[1])
+    builds = [Build(own, *CALIBRATED, f"threads={n}", until="quantize") for n, own in enumerate(folders, 1)]
+    assert hashes(builds[0].root / "quantize") == hashes(builds[1].root / "quantize")
+
+
+def test_the_plan_says_what_a_runtime_or_a_mapping_cannot_do(tmp_path):
+    assert any("SDPA mode only" in note for note in plan_of(saved(new_model("gemma2"), tmp_path / "g")).notes)
+    mixture = saved(new_model("mixtral"), tmp_path / "m")
+    assert "static shapes" in refused(mixture, "target.device=npu")
+    assert "through experts" in refused(mixture, "quant.method=nncf", "quant.nncf.awq=true")
+    late = saved(new_model("opt", do_layer_norm_before=False), tmp_path / "o")
+    assert "do_layer_norm_before=False: norms after the residual sums" in refused(late)
+
+
+def test_list_is_computed_from_the_mappings(tmp_path):
+    (tmp_path / "conf" / "arch").mkdir(parents=True)
+    (tmp_path / "conf" / "arch" / "acme.yaml").write_text("defaults: [gemma2, _self_]\nmodel_types: [acme_lm]\n")
+    rows = {line.split()[0]: line for line in qpipe("list", "--config-dir", "conf").stdout.splitlines() if line}
+    assert {mapping.name for mapping in Catalog().mappings()} < set(rows)
+    assert "acme_lm" in rows["acme"] and "w8a8_smoothquant" in rows["acme"]
+    assert "gemma2 on openvino: GenAI's paged mode cannot" in rows["acme,"]
+    on_npu = {line.split()[0]: line for line in qpipe("list", "target.device=npu").stdout.splitlines() if line}
+    assert "int4_sym" in on_npu["llama"] and "int4_asym" not in on_npu["llama"] and on_npu["mixtral"].endswith("-")
