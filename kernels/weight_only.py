@@ -22,6 +22,17 @@ TILES: dict[int, tuple[Tile, ...]] = {
 }
 
 
+def is_offered(tile: Tile, bits: int, architecture: int) -> bool:
+    """The tallest tile fits the registers only on Hopper, and the shared memory only at 4 bits."""
+    return tile.rows <= 128 or (bits == 4 and architecture == 90)
+
+
+def _tiles(size: int, bits: int, device: torch.device) -> list[Tile]:
+    major, minor = (0, 0) if device.type == "cpu" else torch.cuda.get_device_capability(device)
+    listed = next(tiles for most, tiles in TILES.items() if size <= most)
+    return [tile for tile in listed if is_offered(tile, bits, 10 * major + minor)]
+
+
 def matmul(x: Tensor, weight: PackedWeight, tile: Tile | None = None) -> Tensor:
     """[..., inputs] to [..., outputs]. Without a `tile`, the fastest is used."""
     return multiply(x, weight, weight.outputs, None, tile)
@@ -57,7 +68,7 @@ def multiply(x: Tensor, weight: PackedWeight, outputs: int, activation: str | No
     size = row_class(rows.shape[0])
     run_tuned(
         (size, outputs, weight.inputs, weight.bits, weight.group_size, activation, x.dtype, x.device),
-        lambda: next(tiles for most, tiles in TILES.items() if size <= most),
+        lambda: _tiles(size, weight.bits, x.device),
         lambda tile: launch_of(rows, weight, out, activation, tile),
     )
     return out

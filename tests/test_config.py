@@ -107,7 +107,7 @@ def test_a_user_folder_extends_every_group():
     assert (settings.quant.bits, settings.quant.symmetric, settings.quant.group_size) == (4, False, 32)
     assert (settings.calib.seq_len, settings.target.device, settings.target.format) == (2048, "npu", "openvino")
     assert settings.arch == Catalog(folders).mappings()[0]
-    assert settings.arch.names.embedding == "model.embed_tokens"
+    assert settings.arch.names.modules["embedding"] == "model.embed_tokens"
     assert "is not one of" in message("model=smollm2_135m", "quant=fine")
 
 

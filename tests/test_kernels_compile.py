@@ -35,9 +35,14 @@ def check(launch, architecture, tile, table, hopper_instruction):
     assert found.shared_bytes <= (SMALLEST_SHARED if runs_untimed and architecture < 90 else HOPPER_SHARED)
 
 
-@pytest.mark.parametrize(
-    ("tile", "form", "architecture"), [*product(tiles_of(weight_only.TILES), FORMS, (80, 90))], ids=str
-)
+OFFERED = [
+    (tile, form, architecture)
+    for tile, form, architecture in product(tiles_of(weight_only.TILES), FORMS, (80, 90))
+    if weight_only.is_offered(tile, FORMS[form][0], architecture)
+]
+
+
+@pytest.mark.parametrize(("tile", "form", "architecture"), OFFERED, ids=str)
 def test_weight_only_tiles(tile, form, architecture):
     bits, group_size, dtype, activation = FORMS[form]
     x, out = torch.empty(1, SIZE, dtype=dtype), torch.empty(1, 128 if activation else 256, dtype=dtype)

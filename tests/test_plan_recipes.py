@@ -162,7 +162,8 @@ def test_a_model_larger_than_memory_streams_unless_one_block_cannot_fit(tiny, mo
     shapes = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "head_dim": 128}
     shapes |= {"num_attention_heads": 32, "num_key_value_heads": 8}
     edit_json(model / "config.json", **shapes)
-    spec = replace(plan_of(tiny).spec, hidden_size=4096, intermediate_size=14336, num_layers=32, head_dim=128)
+    small = plan_of(tiny).spec
+    spec = replace(small, hidden_size=4096, intermediate_size=14336, layers=small.layers * 16, head_dim=128)
     header, end = {}, 0
     for module in replace(spec, num_heads=32, num_kv_heads=8).modules():
         header[module.weight] = {"dtype": "BF16", "shape": module.shape, "data_offsets": [end, end + 2 * module.count]}

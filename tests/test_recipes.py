@@ -72,8 +72,8 @@ def test_the_nncf_method_exports_what_nncf_made(biased, tmp_path, name, tied, mo
     made = []
 
     def keeping(solve):
-        def solve_and_keep(*arguments):
-            graph = solve(*arguments)
+        def solve_and_keep(*arguments, **options):
+            graph = solve(*arguments, **options)
             made.append(Scorer(without_activation_rounding(graph.clone()), 1, EXACT)(TOKENS))
             return graph
 
@@ -105,7 +105,7 @@ def test_settings_mean_what_they_mean_to_nncf(model, ratio, all_layers):
     mode = nncf.CompressWeightsMode.INT4_SYM
     graph = nncf.compress_weights(decoder.model, mode=mode, group_size=32, ratio=ratio, all_layers=all_layers)
     ours = Build(
-        model, "quant.group_size=32", f"quant.ratio={ratio}", f"quant.all_layers={all_layers}", until="quantize"
+        model, RTN, "quant.group_size=32", f"quant.ratio={ratio}", f"quant.all_layers={all_layers}", until="quantize"
     )
     for module in floats.spec.matrices():
         own, theirs = ours.model.tensor(module.weight), GraphReader(graph).weight(module)
@@ -136,7 +136,7 @@ def test_folding_alone_leaves_the_logits_unchanged(biased, ignored):
             name: Inputs(*rows)
             for name, rows in map_file(build.root / f"calibrate/block-000{index}.safetensors").items()
         }
-        folded |= smooth(source, list(source.spec.block(index).values()), inputs, build.plan.grids, [0.8])[0]
+        folded |= smooth(source, index, inputs, build.plan.grids, [0.8])[0]
     assert not np.allclose(
         folded["model.layers.0.self_attn.v_proj.bias"], source.floats("model.layers.0.self_attn.v_proj.bias")
     )

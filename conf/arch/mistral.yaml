@@ -1,7 +1,7 @@
 # Mistral: Llama's block with a sliding window and no biases.
 defaults: [llama, _self_]
 model_types: [mistral, ministral]
-transformers_type: ='ministral' if layer_types else 'mistral'
+transformers_type: mistral
 config: {intermediate_size: 14336, num_key_value_heads: 8, max_position_embeddings: 131072, sliding_window: 4096, layer_types: null}
 spec:
   qkv_bias: false

@@ -4,6 +4,7 @@ The class is built without weights, and each module holds its own only while it 
 the vocabulary, so the embedding and the head cost nothing.
 """
 
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from qpipe.arch.naming import renamed, stacks
 from qpipe.arch.stream import Stream
 from qpipe.checkpoint.tensors import Array
 from qpipe.errors import one_line, refusal
+from qpipe.support.files import write_json
 
 TOKENS = 128
 MAX_DEVIATION = 0.002  # of the logits' spread
@@ -70,7 +72,10 @@ def _native(model: FloatModel, kind: str) -> Any:
     kept = {
         key: value for key, value in model.config.items() if key not in _NOT_MATHS and not key.endswith("_token_id")
     }
-    config = AutoConfig.for_model(kind, **kept, pad_token_id=None, bos_token_id=None, eos_token_id=None)
+    kept |= {"model_type": kind, "pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
+    with tempfile.TemporaryDirectory() as folder:  # from a file, transformers picks the class as it does for users
+        write_json(Path(folder) / "config.json", kept)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
 
 
