@@ -159,7 +159,7 @@ def test_dvc_yaml_has_the_executors_stages():
 
 
 def test_a_sweep(tiny):
-    words = [f"model={tiny}", "quant=int8,int4_sym", "quant.group_size=32,48", "until=export", "output=sweep"]
+    words = [f"model={tiny}", "quant=int8,int4_sym", "quant.group_size=32,48", RTN, "until=export", "output=sweep"]
     done = qpipe("-m", *words, status=2)
     assert "quant.group_size does not apply to this recipe; 2 jobs collapsed into one" in done.stdout
     assert "48 does not divide" in done.stderr

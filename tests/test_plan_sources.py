@@ -47,9 +47,9 @@ def test_a_missing_index(model, tiny):
     (model / INDEX).unlink()
     assert rounded(model) == rounded(tiny)
     assert f"{INDEX} is missing" in plan_of(model).notes[0]
-    shutil.copy(model / LAST, model / "model.safetensors")
+    shutil.copy(model / LAST, model / "model-00001-of-00001.safetensors")
     assert "several sets of weights" in refused(model)
-    (model / "model.safetensors").replace(model / LAST.replace("00003-of", "00002-of"))
+    (model / "model-00001-of-00001.safetensors").replace(model / LAST.replace("00003-of", "00002-of"))
     assert "no index says which counts" in refused(model)
     (model / LAST).unlink()
     assert f"imply {LAST}, missing" in refused(model)

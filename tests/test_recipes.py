@@ -15,7 +15,7 @@ from qpipe.targets.openvino.pipelines import EXACT
 from qpipe.targets.openvino.scorer import Scorer, read_graph
 from qpipe.targets.openvino.structure import producer, without_activation_rounding
 from tests.models import edit_tensors, make_model, transformers_logits
-from tests.running import CALIBRATED, W8A8, Build, failed_checks, hashes
+from tests.running import CALIBRATED, RTN, W8A8, Build, failed_checks, hashes
 
 TOKENS = np.random.default_rng(0).integers(5, 260, 40)
 NNCF = "quant.method=nncf"

@@ -59,11 +59,11 @@ def read_tensors(source: Source, notes: Findings | None = None) -> dict[str, Ten
 
 
 def _sets(source: Source, stem: str, suffix: str) -> list[list[str]]:
-    """The sets of files that the names in the folder imply, whole or not."""
+    """The sets of files that the names in the folder imply, whole or not. A single file wins, as in transformers."""
     shards = [re.fullmatch(rf"{stem}-(\d{{1,9}})-of-(\d{{1,9}})\.{suffix}", name) for name in source.files]
     counts = sorted({(len(match[1]), match[2]) for match in shards if match and int(match[2]) <= 99_999})
     sets = [[f"{stem}-{n + 1:0{digits}}-of-{count}.{suffix}" for n in range(int(count))] for digits, count in counts]
-    return sets + ([[f"{stem}.{suffix}"]] if f"{stem}.{suffix}" in source.files else [])
+    return [[f"{stem}.{suffix}"]] if f"{stem}.{suffix}" in source.files else sets
 
 
 def _weight_files(source: Source, findings: Findings) -> tuple[list[str], dict[str, str]]:
