@@ -12,11 +12,11 @@ from tests.running import Build
 TOKENS = np.random.default_rng(0).integers(5, 260, 40)
 
 
-def assert_streams(build, expected, source=None):
+def assert_streams(build, expected, source=None, atol=2e-4):
     streamed = source_reference(
         source or build.stage("load").model(), TOKENS[None], build.root / "memo.safetensors"
     ).logits(0)
-    np.testing.assert_allclose(streamed, expected, atol=2e-4)
+    np.testing.assert_allclose(streamed, expected, atol=atol)
 
 
 def assert_reads_as(model, expected, *words, folders=()):

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from qpipe.arch.naming import laid_out, matches, own_names
 from qpipe.arch.spec import ModelSpec
 from qpipe.checkpoint.lora import Update
-from qpipe.checkpoint.tensors import FLOAT_TYPES, TensorInfo
+from qpipe.checkpoint.tensors import BLOCK_DTYPES, FLOAT_TYPES, TensorInfo
 from qpipe.errors import Findings, refusal, some_of
 from qpipe.support.files import Json
 
 _QUANTIZED_ENDINGS = ("qweight", "qzeros", "SCB", "weight_scale", "weight_scale_inv", "weight_packed", "absmax")
+_READABLE = (*FLOAT_TYPES, *BLOCK_DTYPES)
 _OTHER_HEADS = ("mtp", "v_head", "value_head", "score", "multiple_choice_head", "medusa_head")  # they read the model
 
 
@@ -54,7 +55,7 @@ def _place(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> tuple[TensorMap, 
             for name, info in checked.items()
             if info.shape != (shape := expected.get(name, spec.embedding.shape))
         ],
-        "mistyped": [f"{name} is {info.dtype}" for name, info in checked.items() if info.dtype not in FLOAT_TYPES],
+        "mistyped": [f"{name} is {info.dtype}" for name, info in checked.items() if info.dtype not in _READABLE],
         "unknown": [name for name in sorted(left) if not _is_spare(spec, name)],
     }
     return TensorMap(used, tuple(sorted(left)), tied_copy, tuple(sorted(vision))), faults

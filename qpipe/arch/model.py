@@ -1,5 +1,6 @@
 """A model whose tensors are read on demand, and the manifest that describes it."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -9,7 +10,17 @@ import numpy as np
 
 from qpipe.arch.matching import TensorMap
 from qpipe.arch.spec import ModelSpec
-from qpipe.checkpoint.tensors import Array, RowReader, Rows, TensorInfo, map_tensor, to_float32, view_tensor
+from qpipe.checkpoint.tensors import (
+    BLOCK_DTYPES,
+    Array,
+    RowReader,
+    Rows,
+    TensorInfo,
+    decode_blocks,
+    map_tensor,
+    to_float32,
+    view_tensor,
+)
 from qpipe.config.typed import build
 from qpipe.support.files import Json, check_version, read_json
 from qpipe.support.reading import fits_page_cache
@@ -27,13 +38,14 @@ def describe(spec: ModelSpec, tensors: TensorMap, config: Json, hashes: dict[str
 
 def is_derived(spec: ModelSpec, tensors: TensorMap, name: str) -> bool:
     """Whether a tensor is computed from the stored one as it is read, and so is float32."""
-    return name in tensors.updates or _gets_one(spec, tensors, name) or (spec.normed_head and name == spec.head.weight)
+    is_changed = name in tensors.updates or tensors.used[name].dtype in BLOCK_DTYPES
+    return is_changed or _gets_one(spec, tensors, name) or (spec.normed_head and name == spec.head.weight)
 
 
 def float_size(spec: ModelSpec, tensors: TensorMap, name: str) -> int:
     """The bytes of a tensor in a build that leaves it float."""
     info = tensors.used[name]
-    return info.size * (2 if info.dtype != "F32" and is_derived(spec, tensors, name) else 1)
+    return 4 * math.prod(info.shape) if is_derived(spec, tensors, name) else info.size
 
 
 def _gets_one(spec: ModelSpec, tensors: TensorMap, name: str) -> bool:
@@ -93,7 +105,9 @@ class FloatModel:
 
     def merged(self, name: str, rows: Array | slice = slice(None)) -> Array:
         """The values that the model's own code would hold."""
-        values, update = to_float32(self.view(self.tensor_map.used[name])[rows]), self.tensor_map.updates.get(name)
+        info, update = self.tensor_map.used[name], self.tensor_map.updates.get(name)
+        stored = self.view(info)[rows]
+        values = decode_blocks(stored, info.dtype) if info.dtype in BLOCK_DTYPES else to_float32(stored)
         if update is None:
             return values
         # In float64, so that the result does not depend on how the rows are cut or the product is threaded.

@@ -12,6 +12,7 @@ from qpipe.support.files import Json
 
 _NEEDS = {
     "default": (),
+    "divided": ("divisors",),  # as GGUF keeps llama3
     "dynamic": ("factor",),
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
@@ -19,7 +20,16 @@ _NEEDS = {
     "yarn": (),
 }
 _NUMBERS = ("rope_theta", "factor", "attention_factor", "beta_fast", "beta_slow", "low_freq_factor", "high_freq_factor")
-_OTHER_KEYS = ("rope_type", "short_factor", "long_factor", "mscale", "mscale_all_dim", "truncate", "finetuned")
+_OTHER_KEYS = (
+    "rope_type",
+    "divisors",
+    "short_factor",
+    "long_factor",
+    "mscale",
+    "mscale_all_dim",
+    "truncate",
+    "finetuned",
+)
 _ORIGINAL = "original_max_position_embeddings"
 READ_WITH_ROPE = (_ORIGINAL, "partial_rotary_factor")  # at config.json's top, in any family
 
@@ -63,7 +73,7 @@ def read_rope(given: Json, theta: float, config: Json, properties: Json, finding
     for key in (*_NUMBERS, _ORIGINAL):
         if key in rope and not is_positive(rope[key]):
             raise refusal(f"the rope setting {key}={rope[key]!r} is not a positive number.", fix)
-    for key in _NEEDS["longrope"] if kind == "longrope" else ():
+    for key in _NEEDS[kind] if kind in ("longrope", "divided") else ():
         if not (isinstance(rope[key], list) and len(rope[key]) == size // 2 and all(map(is_positive, rope[key]))):
             raise refusal(f"the rope setting {key} must list {size // 2} positive numbers.", fix)
     if kind in ("yarn", "longrope"):
@@ -79,6 +89,8 @@ def frequencies(rope: Json, head_dim: int) -> Frequencies:
     match rope["rope_type"]:
         case "linear":
             return Frequencies(plain / factor)
+        case "divided":
+            return Frequencies(plain / np.array(rope["divisors"]))
         case "llama3":
             turns = original * plain / (2 * math.pi)  # of each pair over the original context
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]

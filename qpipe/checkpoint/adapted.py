@@ -32,7 +32,7 @@ class Adapted(Source):
         self._owners |= dict.fromkeys(adapter.files & kept, adapter)
         self._places = [adapter.folder, base.folder]
         targets = {name: str(owner.folder / name) for name, owner in self._owners.items()}
-        self.folder, self.files = cache_folder() / "adapted" / digest(targets), set(targets)
+        self.folder, self.files = cache_folder() / "sources" / digest(targets), set(targets)
         self.label, self.revision = f"{adapter.label} on {base.label}", adapter.revision or base.revision
         self.folder.mkdir(parents=True, exist_ok=True)
         for name, target in targets.items():

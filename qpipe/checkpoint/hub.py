@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, BinaryIO
 
 import huggingface_hub as hub
 from huggingface_hub import errors
@@ -92,6 +92,11 @@ class Repository(Source):
         self._subfolder = PurePosixPath(model.subfolder or "")
         self.files = {path.name for path in map(PurePosixPath, paths) if path.parent == self._subfolder}
         first = next((name for name in _DESCRIPTIONS if name in self.files), None)
+        self._asked = model.revision
+        if first is None and any(name.endswith(".gguf") for name in self.files):
+            snapshots = Path(hub.constants.HF_HUB_CACHE) / f"models--{model.id.replace('/', '--')}" / "snapshots"
+            self.folder = (snapshots / commit / self._subfolder).absolute()
+            return
         if first is None:
             others = sorted(str(PurePosixPath(path).parent) for path in paths if path.endswith("/config.json"))
             fix = f"set model.subfolder={others[0]}." if others else "name a repository in transformers' layout."
@@ -102,13 +107,17 @@ class Repository(Source):
         for name in sorted(self.files & {*SIDE_FILES, INDEX_FILE, PICKLE_INDEX_FILE, ADAPTER_CONFIG}):
             self.fetch(name)
 
+    def open(self, file: str) -> BinaryIO:
+        if (self.folder / file).exists():
+            return super().open(file)
+        url = hub.hf_hub_url(self.label, self._path(file), revision=self.revision)
+        return io.BufferedReader(_Ranges(url, f"{self.label} ({file})"), 2**20)
+
     def header(self, file: str) -> dict[str, TensorInfo]:
         if (self.folder / file).exists():
             return super().header(file)
         if file.endswith(".bin"):
-            url = hub.hf_hub_url(self.label, self._path(file), revision=self.revision)
-            ranges = io.BufferedReader(_Ranges(url, f"{self.label} ({file})"), 2**18)
-            return read_pickle(ranges, file, f"{file} of {self.label}", locate=False)
+            return read_pickle(self.open(file), file, f"{file} of {self.label}", locate=False)
         try:
             remote = hub.parse_safetensors_file_metadata(self.label, self._path(file), revision=self.revision)
         except Exception as error:  # the client's network errors share no base class
@@ -121,6 +130,8 @@ class Repository(Source):
     def fetch(self, file: str) -> None:
         if not (self.folder / file).exists():
             self._download(file, self.revision)
+            if file.endswith(".gguf") and self._asked != self.revision:
+                self._download(file, self._asked)  # no side file has recorded the branch's commit
 
     def _path(self, file: str) -> str:
         return str(self._subfolder / file)
@@ -148,7 +159,9 @@ def open_repository(model: ModelSettings) -> Source:
 
 
 def _cached(model: ModelSettings) -> Source | None:
-    for name in (PurePosixPath(model.subfolder or "") / file for file in _DESCRIPTIONS):
+    for name in (
+        PurePosixPath(model.subfolder or "") / file for file in ([model.file] if model.file else _DESCRIPTIONS)
+    ):
         try:
             found = hub.try_to_load_from_cache(model.id, str(name), revision=model.revision)
         except errors.HFValidationError:

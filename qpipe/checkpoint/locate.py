@@ -1,9 +1,11 @@
 """`model=` -> a Source."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from qpipe.checkpoint.adapted import Adapted
+from qpipe.checkpoint.gguf.source import GgufSource, models_among
 from qpipe.checkpoint.lora import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from qpipe.checkpoint.shards import has_weights
 from qpipe.checkpoint.source import Source
@@ -15,7 +17,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 
 
 def locate(model: ModelSettings) -> Source:
+    model = _with_file(model)
     source = _open(model)
+    if model.file or (models_among(source.files) and not has_weights(source) and ADAPTER_CONFIG not in source.files):
+        source = GgufSource(source, model.file)
     if ADAPTER_CONFIG not in source.files or (has_weights(source) and not model.base):
         if model.base:
             raise refusal(f"model.base cannot apply: {source.label} has no {ADAPTER_CONFIG}.", "remove it.")
@@ -25,6 +30,20 @@ def locate(model: ModelSettings) -> Source:
             f"{source.label} has {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS[0]}.", "fetch the adapter's weights."
         )
     return Adapted(source, _base_of(source, model.base))
+
+
+def _with_file(model: ModelSettings) -> ModelSettings:
+    """`model=` can end in a GGUF file's name, after a folder or a Hub id."""
+    path = Path(model.id).expanduser()
+    if path.suffix != ".gguf" or path.is_dir() or model.file:
+        return model
+    if (
+        len(path.parts) > 2
+        and not path.parent.is_dir()
+        and _HUB_ID.fullmatch(repository := "/".join(model.id.split("/")[:2]))
+    ):
+        return replace(model, id=repository, subfolder="/".join(path.parts[2:-1]) or model.subfolder, file=path.name)
+    return replace(model, id=str(path.parent.absolute()), file=path.name)
 
 
 def _base_of(adapter: Source, chosen: str | None) -> Source:
@@ -45,7 +64,9 @@ def _base_of(adapter: Source, chosen: str | None) -> Source:
 def _open(model: ModelSettings) -> Source:
     path = Path(model.id).expanduser()
     if path.is_file():
-        raise refusal(f"model={model.id} is a file.", "name the folder that holds config.json and the weights.")
+        raise refusal(
+            f"model={model.id} is a file.", "name the folder that holds config.json and the weights, or a .gguf file."
+        )
     if not path.is_dir():
         if not _HUB_ID.fullmatch(model.id):
             raise refusal(f"the folder {model.id} does not exist.", "check the path, or give a Hub id: owner/name.")

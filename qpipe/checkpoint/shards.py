@@ -15,7 +15,7 @@ _FORMATS = {
 }  # the first found is read
 _OTHER_LAYOUTS = (  # file pattern, what it is, the fix
     ("consolidated*", "only the vendor's own layout", "use the release of this model in transformers' layout."),
-    ("*.gguf", "only GGUF files", "use the model's safetensors release."),
+    ("*.gguf", "no model among its GGUF files", "download the model's own file."),
 )
 
 
@@ -68,6 +68,8 @@ def _sets(source: Source, stem: str, suffix: str) -> list[list[str]]:
 
 def _weight_files(source: Source, findings: Findings) -> tuple[list[str], dict[str, str]]:
     """The files, and the index if it is to be followed."""
+    if source.weight_files:
+        return source.weight_files, {}
     orphaned = None  # an index none of whose files is there
     for name, parts in _FORMATS.items():
         if name in source.files:

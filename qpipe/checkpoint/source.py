@@ -1,9 +1,11 @@
 """Where a checkpoint's files are. This module knows folders; `hub` adds repositories."""
 
 from pathlib import Path
+from typing import BinaryIO
 
 from qpipe.checkpoint.pickles import read_pickle
 from qpipe.checkpoint.tensors import TensorInfo, read_header
+from qpipe.errors import refusal
 from qpipe.support.files import refuse_lfs_pointer
 
 TOKENIZER_FILES = (
@@ -25,6 +27,8 @@ INDEX_FILE, PICKLE_INDEX_FILE = "model.safetensors.index.json", "pytorch_model.b
 class Source:
     """A folder of checkpoint files."""
 
+    weight_files: list[str] | None = None  # where the names in the folder do not tell
+
     def __init__(self, folder: Path, label: str | None = None, revision: str | None = None) -> None:
         self.folder = folder
         self.label = label or str(folder)
@@ -41,11 +45,18 @@ class Source:
         """The small files that describe the model. They are always on disk."""
         return [name for name in SIDE_FILES if name in self.files]
 
+    def open(self, file: str) -> BinaryIO:
+        """For reading a header. It downloads no more than is read."""
+        try:
+            return (self.folder / file).open("rb")
+        except OSError as error:
+            raise refusal(f"{self.folder / file} cannot be read: {error.strerror}.", "check the file.") from None
+
     def header(self, file: str) -> dict[str, TensorInfo]:
         path = self.folder / file
         if not file.endswith(".bin"):
             return read_header(path).tensors
-        with path.open("rb") as stream:
+        with self.open(file) as stream:
             refuse_lfs_pointer(stream.read(64), path)
             return read_pickle(stream, file, str(path))
 

@@ -6,7 +6,7 @@ NumPy has no bfloat16, so BF16 tensors are arrays of uint16 throughout qpipe; `t
 import json
 import math
 import mmap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,6 +20,11 @@ from qpipe.support.reading import read_into
 Array = NDArray[Any]
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
+# GGUF's block types that the `gguf` package decodes.
+BLOCK_DTYPES = (
+    *("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "TQ1_0", "TQ2_0", "MXFP4"),
+    *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
+)
 NUMPY_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "U8": "u1", "I32": "<i4", "I64": "<i8"}
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
@@ -104,6 +109,8 @@ def span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 
 def view_tensor(folder: Path, info: TensorInfo) -> Array:
     """A read-only view of the file. Its pages leave the process when the array is dropped."""
+    if info.dtype not in NUMPY_TYPES:  # GGUF's blocks: rows of bytes
+        info = replace(info, dtype="U8", shape=(*info.shape[:-1], info.size // math.prod(info.shape[:-1])))
     kind, skip = np.dtype(NUMPY_TYPES[info.dtype]), info.offset % mmap.ALLOCATIONGRANULARITY
     length = skip + span(info.shape, info.strides) * kind.itemsize
     with (folder / info.file).open("rb") as file:
@@ -135,6 +142,14 @@ class RowReader:
 
 def map_file(path: Path) -> dict[str, Array]:
     return {name: map_tensor(path.parent, info) for name, info in read_header(path).tensors.items()}
+
+
+def decode_blocks(rows: Array, dtype: str) -> Array:
+    """Rows of one of GGUF's block types, in float32."""
+    from gguf import GGMLQuantizationType, dequantize
+
+    with np.errstate(all="ignore"):  # a NaN is refused by name later
+        return dequantize(np.ascontiguousarray(rows), GGMLQuantizationType[dtype])
 
 
 def to_float32(array: Array) -> Array:

@@ -10,12 +10,11 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from qpipe.checkpoint.gguf.splitting import STEPS
+from qpipe.checkpoint.merges import merges_of
 from qpipe.checkpoint.probes import PROBES
 from qpipe.support.files import Json, read_json, read_text
 
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _QWEN_MARKERS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{number}|>" for number in range(205)))
 _SPECIAL = ("bos_token", "eos_token", "unk_token", "pad_token")
 
@@ -45,24 +44,13 @@ def standard_tokenizer(folder: Path) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=backend, clean_up_tokenization_spaces=False, **special, **flags)
 
 
-def _merges(ranks: dict[str, float]) -> list[tuple[str, str]]:
-    """Every way to make a token from two others, the token of lowest rank first."""
-    found = [
-        (rank, token[:cut], token[cut:])
-        for token, rank in ranks.items()
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
-    return [(left, right) for _, left, right in sorted(found, key=lambda item: (item[0], ranks[item[1]]))]
-
-
 def _tiktoken(path: Path) -> Tokenizer:
     letters, lines = bytes_to_unicode(), (line.split() for line in path.read_bytes().splitlines() if line.strip())
     vocab = {"".join(letters[byte] for byte in base64.b64decode(token)): int(rank) for token, rank in lines}
-    backend = Tokenizer(models.BPE(vocab, _merges(dict(vocab))))
+    backend = Tokenizer(models.BPE(vocab, merges_of(dict(vocab))))
     backend.normalizer, backend.decoder = normalizers.NFC(), decoders.ByteLevel()
     backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex(_QWEN_WORDS), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+        [pre_tokenizers.Split(Regex(STEPS["qwen2"][0]), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
     )
     backend.add_special_tokens(list(_QWEN_MARKERS))
     return backend
@@ -85,7 +73,7 @@ def _sentencepiece(path: Path) -> Tokenizer:
         "fuse_unk": True,
         "byte_fallback": trainer.byte_fallback,
     }
-    backend = Tokenizer(models.BPE(vocab, _merges(ranks), **options))
+    backend = Tokenizer(models.BPE(vocab, merges_of(ranks), **options))
     backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁")] * prefixed + [normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * prefixed)

@@ -59,6 +59,7 @@ def show_plan(plan: Plan, estimates: Estimates) -> None:
     memory = f"{units.size(max(estimates.memory.values(), default=0))} of {units.size(estimates.free_memory)}"
     disk = f"{units.size(estimates.cache_disk)} of {units.size(estimates.free_disk)}"
     needs = f"about {units.duration(sum(estimates.seconds.values()))}{download}; memory {memory}; disk {disk}"
+    bits = 8 * estimates.size / spec.parameters
     print("plan")
     _table(
         [
@@ -72,7 +73,7 @@ def show_plan(plan: Plan, estimates: Estimates) -> None:
                 if "verify" in (settings.stages or ["verify"])
                 else "not in this run",
             ),
-            ("output", f"{_short(plan.output)}, about {units.size(estimates.size)} of weights"),
+            ("output", f"{_short(plan.output)}, about {units.size(estimates.size)} of weights, {bits:.2f} bits each"),
             ("needs", needs if estimates.seconds else "nothing: every stage has run before"),
             *(("note", note) for note in plan.notes),
         ]
@@ -98,7 +99,7 @@ def _precisions(plan: Plan) -> list[str]:
         groups.setdefault(label, []).append(module)
     lines, spec = [], plan.spec
     totals = Counter(module.kind for module in spec.matrices() if module.role not in END_ROLES)
-    for label, modules in groups.items():
+    for label, modules in sorted(groups.items(), key=lambda item: item[0] == "float"):
         counts = Counter(module.kind for module in modules)
         everywhere = [kind for kind, total in totals.items() if counts[kind] == total]
         names = [module.name for module in modules if module.kind not in everywhere]

@@ -28,6 +28,7 @@ class ModelSettings:
     name: str = setting("", "the model's name in the output folder and the report")
     revision: str | None = setting(None, "a branch, tag or commit on the Hub")
     subfolder: str | None = setting(None, "the folder inside it that holds config.json")
+    file: str | None = setting(None, "a GGUF file in it, or any part of a split one")
     base: str | None = setting(None, "a LoRA adapter's base model; null: the one that the adapter names")
     text_only: bool = setting(False, "consent to a build without a vision-language model's vision part")
     trust_remote_code: bool = setting(False, "run the checkpoint's own code, to check the mapping against it")
@@ -58,8 +59,11 @@ class SolverSettings:
 @dataclass(frozen=True)
 class QuantSettings:
     name: str = setting("", "the recipe's name in the output folder and the report")
-    method: str = setting("auto", "the solver: auto, corrected, gptq, awq, rtn, smoothquant or nncf")
-    bits: int | None = setting(None, "bits a weight; null keeps floats", choices=(4, 8))
+    method: str = setting("auto", "the solver: auto, corrected, gptq, awq, rtn, imatrix, smoothquant or nncf")
+    bits: int | None = setting(None, "bits a weight; null keeps floats", choices=(2, 3, 4, 5, 6, 8))
+    block: str | None = setting(None, "one of GGUF's block types, such as q4_k; null: uniform groups")
+    mix: dict[str, str | None] = field(default_factory=dict, metadata={"help": "another block type, by role"})
+    imatrix: str | None = setting(None, "an importance matrix in llama.cpp's format, in place of calibration")
     symmetric: bool = setting(False, "no zero points")
     group_size: int | None = setting(None, "inputs that share a scale; -1: a whole row; null: 128 or what fits", low=-1)
     ratio: float = setting(1.0, "share of the weights at 4 bits; the rest get 8", low=0, high=1)
@@ -92,6 +96,8 @@ class TargetSettings:
     format: str = setting(MISSING, "the package that writes and runs the build")
     name: str = setting("", "the target's name in the output folder and the report")
     device: str = setting("cpu", "the hardware that will run the build: cpu, gpu or npu")
+    split_size: str | None = setting(None, "the largest file of a split GGUF, such as 4GB")
+    save_imatrix: bool = setting(False, "write quant.method=imatrix's matrix beside the GGUF")
 
 
 @dataclass(frozen=True)

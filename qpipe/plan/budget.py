@@ -1,15 +1,15 @@
 """`quant.bits_per_weight` and `quant.max_size` -> the bytes that the solver may spend, and the grids to choose from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from qpipe.arch.matching import TensorMap
 from qpipe.arch.model import float_size
-from qpipe.arch.spec import ModelSpec, Module
+from qpipe.arch.spec import ModelSpec
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings
 from qpipe.quantization.budget import Budget
-from qpipe.quantization.grid import BACKUP, PER_ROW, Grid
+from qpipe.quantization.grid import Grid
 from qpipe.support import units
 
 
@@ -18,7 +18,7 @@ def plan_budget(
     tensors: TensorMap,
     quant: QuantSettings,
     quantized: Sequence[str],
-    group_sizes: Sequence[int],
+    ladder: Callable[[int, QuantSettings], tuple[Grid, ...]],
     other_bytes: int,
     findings: Findings,
 ) -> Budget | None:
@@ -29,14 +29,9 @@ def plan_budget(
         )
         return None
 
-    def ladder(module: Module) -> tuple[Grid, ...]:
-        sizes = [quant.group_size] if quant.group_size else group_sizes
-        fitting = [size for size in sizes if size == PER_ROW or module.shape[1] % size == 0]
-        return (*(Grid(4, quant.symmetric, size) for size in fitting), BACKUP)
-
     modules = [module for module in spec.matrices() if module.name in quantized]
-    choices = {module.name: ladder(module) for module in modules}
-    if any(grids == (BACKUP,) for grids in choices.values()):  # the group size is refused
+    choices = {module.name: ladder(module.shape[1], quant) for module in modules}
+    if any(len(grids) < 2 for grids in choices.values()):  # the group size is refused
         return None
     least, most = (sum(end(grid.size(m.shape) for grid in choices[m.name]) for m in modules) for end in (min, max))
     fixed = sum(float_size(spec, tensors, module.weight) for module in spec.matrices() if module.name not in choices)

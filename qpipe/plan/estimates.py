@@ -18,7 +18,7 @@ def quantized_size(plan: Plan) -> float:
     for module in plan.spec.matrices():
         if grid := plan.grids.get(module.name):
             share = ratio if grid.bits < 8 else 1
-            total += share * grid.size(module.shape) + (1 - share) * BACKUP.size(module.shape)
+            total += share * plan.target.stored_size(grid, module.shape) + (1 - share) * BACKUP.size(module.shape)
     return total
 
 

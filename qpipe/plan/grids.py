@@ -8,24 +8,27 @@ from qpipe.arch.spec import ModelSpec, Module
 from qpipe.arch.wiring import FLOAT_ROLES
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings, nearest, some_of
-from qpipe.quantization.grid import BACKUP, PER_ROW, Grid
+from qpipe.plan.mixes import mixed_grids
+from qpipe.quantization.grid import PER_ROW, Grid
 
 DEFAULT_GROUP_SIZES = (128, 64, 32, 16, 8, PER_ROW)  # the first that fits; runtimes are fastest on powers of two
 
 
-def assign_grids(spec: ModelSpec, quant: QuantSettings, findings: Findings) -> dict[str, Grid]:
+def assign_grids(spec: ModelSpec, quant: QuantSettings, backup: Grid, findings: Findings) -> dict[str, Grid]:
     """By module name. A matrix that is absent stays float. Under a budget these are the smallest choices."""
     if quant.bits is None:
         return {}
     ignored = _ignored(spec, quant.ignored, findings)
     kept = [module for module in spec.matrices() if module.name not in ignored and module.role not in FLOAT_ROLES]
+    if quant.block:
+        return mixed_grids(spec, quant, kept, findings)
     if quant.bits == 8:
         return {module.name: Grid(8, quant.symmetric) for module in kept}
     everywhere = quant.all_layers or quant.has_budget
     low = [module for module in kept if everywhere or module.role not in ("embedding", "head")]
     asked = quant.group_size or (PER_ROW if quant.has_budget else None)
     grid = Grid(quant.bits, quant.symmetric, _group_size(low, asked, findings))
-    return {module.name: BACKUP for module in kept} | {module.name: grid for module in low}
+    return {module.name: backup for module in kept} | {module.name: grid for module in low}
 
 
 def _group_size(modules: list[Module], asked: int | None, findings: Findings) -> int:

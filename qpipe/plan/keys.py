@@ -34,7 +34,9 @@ def _text(text: Text) -> Json:
 
 def preflight_key(plan: Plan) -> str:
     hashes = {name: file_hash(plan.source.folder / name) for name in plan.source.side_files}
-    return digest([_header(*_TOKENIZING, *plan.target.LIBRARIES), plan.settings.target.format, hashes])
+    return digest(
+        [_header(*_TOKENIZING, *plan.target.LIBRARIES), plan.settings.target.format, plan.target.programs(), hashes]
+    )
 
 
 def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
@@ -42,6 +44,7 @@ def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
     settings, method, needs = plan.settings, plan.method, plan.method.needs(plan.settings.quant)
     target = {"format": settings.target.format}
     on_device = {**target, "device": settings.target.device, "cpu": machine.cpu_name()}
+    on_device["programs"] = plan.target.programs()
 
     def load() -> Json:
         hashes = {path.name: file_hash(path) for path in source_files(plan)}
@@ -61,7 +64,11 @@ def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
         return {**_header(*method.LIBRARIES), **solver, "grids": grids, "budget": plan.budget and asdict(plan.budget)}
 
     def export() -> Json:
-        return {**_header(*_TOKENIZING, *plan.target.LIBRARIES), **target}
+        return {
+            **_header(*_TOKENIZING, *plan.target.LIBRARIES),
+            **target,
+            "options": plan.target.options(settings.target),
+        }
 
     def verify() -> Json:
         header = _header("torch", *_TOKENIZING, *plan.target.LIBRARIES)

@@ -13,9 +13,10 @@ from qpipe.plan.budget import plan_budget
 from qpipe.plan.grids import assign_grids
 from qpipe.plan.output import check_output, check_writable, output_folder
 from qpipe.plan.reading import read_model
-from qpipe.plan.recipe import check_recipe, choose_method
+from qpipe.plan.recipe import check_recipe, choose_method, within_reach
 from qpipe.plan.resources import check_resources
 from qpipe.plan.types import Estimates, Plan
+from qpipe.quantization.grid import BACKUP, Grid
 from qpipe.support import machine
 from qpipe.support.environment import cache_folder
 from qpipe.targets import load_target
@@ -35,19 +36,24 @@ def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Es
     source = attempt(lambda: locate(settings.model))
     reading, spec, tensors = read_model(source, settings, mappings, findings) if source else (None, None, None)
 
+    target, solver, grids = attempt(lambda: load_target(settings.target.format)), None, dict[str, Grid]()
     check_recipe(quant, findings)
-    grids = assign_grids(spec, quant, findings) if spec else {}
-    target, solver = attempt(lambda: load_target(settings.target.format)), None
+    if spec:
+        settings = replace(settings, quant=(quant := within_reach(quant, spec, findings)))
+        with findings.collect():
+            grids = assign_grids(spec, quant, target.BACKUP if target else BACKUP, findings)
     if target:
+        target.check_setup(settings, source, findings)
         target.check(spec, quant, device, findings)
-        target.check_grids(grids, device, findings)
+        if spec:
+            target.check_grids(spec, grids, settings, findings)
         if solver := attempt(lambda: choose_method(quant, target)):
             solver[1].check(quant, findings)
 
     budget = None
-    if source and spec and tensors and target and quant.has_budget and quant.bits == 4:
+    if source and spec and tensors and target and quant.has_budget and (quant.bits == 4 or quant.block):
         other_bytes = target.other_bytes(spec, [source.folder / name for name in source.side_files])
-        budget = plan_budget(spec, tensors, quant, list(grids), target.BUDGET_GROUPS, other_bytes, findings)
+        budget = plan_budget(spec, tensors, quant, list(grids), target.ladder, other_bytes, findings)
 
     calibration_plan = scoring_plan = None
     if solver and solver[1].needs(quant) == "nothing":

@@ -12,7 +12,7 @@ from qpipe.checkpoint.adapted import split_adapter
 from qpipe.checkpoint.lora import Adapter
 from qpipe.checkpoint.shards import read_config, read_tensors
 from qpipe.checkpoint.source import Source
-from qpipe.checkpoint.tensors import TensorInfo
+from qpipe.checkpoint.tensors import BLOCK_DTYPES, TensorInfo
 from qpipe.checkpoint.tokenizer import check_side_files
 from qpipe.config.mapping import Mapping
 from qpipe.config.schema import Settings
@@ -51,6 +51,11 @@ def read_model(
             spec, tensors = _match(spec, stored, adapter)
             note_dropped(spec, tensors, findings)
             _check_vision(tensors, stored, settings, findings)
+    if coarse := sorted({info.dtype for info in (stored or {}).values()} & set(BLOCK_DTYPES)):
+        findings.note(
+            f"WARNING: the source is quantized already ({', '.join(coarse)}), so the errors compound, and the build's "
+            "KL is measured from that file and not from the original. Use a float release if there is one."
+        )
     check_side_files(source, spec.vocab_size if spec else None, findings)
     if tensors and tensors.updates:
         findings.note(f"the LoRA adapter is merged into {len(tensors.updates)} weights as they are read.")

@@ -4,8 +4,10 @@ from dataclasses import fields, replace
 from functools import reduce
 from typing import Any
 
+from qpipe.arch.spec import ModelSpec
 from qpipe.config.schema import CalibSettings, QuantSettings, Settings, SolverSettings
 from qpipe.errors import Findings, nearest, refusal
+from qpipe.plan.mixes import check_mix
 from qpipe.quantization.grid import PER_ROW
 from qpipe.quantization.methods import Method, load_method, method_modules
 from qpipe.targets import Target, load_target
@@ -14,17 +16,34 @@ _NNCF_KEYS = ("nncf.awq", "nncf.scale_estimation", "nncf.gptq")
 _SOLVER_KEYS = tuple(f"solver.{field.name}" for field in fields(SolverSettings))
 _BUDGET_KEYS = ("bits_per_weight", "max_size")
 _SOLVERS = ("corrected", "gptq", "awq")
+_LARGEST_SOLVED = 1e9  # weights in a block: past it the solver needs tens of GB, and days on a CPU
 _FOR_SOLVERS = "it is for quant.method=corrected, gptq and awq"
 
 
 def _method_name(quant: QuantSettings) -> str:
     if quant.method != "auto":
         return quant.method
-    return "smoothquant" if quant.activation_bits else "corrected" if quant.bits and quant.bits <= 4 else "rtn"
+    if quant.activation_bits or (quant.block and quant.imatrix):
+        return "smoothquant" if quant.activation_bits else "imatrix"
+    return "corrected" if quant.block or (quant.bits and quant.bits <= 4) else "rtn"
+
+
+def within_reach(quant: QuantSettings, spec: ModelSpec, findings: Findings) -> QuantSettings:
+    """By the shapes alone, so that every machine makes the same build."""
+    is_default = quant.method == "auto" and quant.solver == SolverSettings() and not (quant.has_budget or quant.imatrix)
+    if not (quant.block and is_default and spec.block_parameters > _LARGEST_SOLVED and not spec.num_experts):
+        return quant
+    findings.note(
+        f"blocks of {spec.block_parameters / 1e9:.1f} billion weights are rounded without data by default. For a lower "
+        "error set quant.imatrix to a file, or quant.method=corrected and see the plan's time and memory."
+    )
+    return replace(quant, method="rtn")
 
 
 def choose_method(quant: QuantSettings, target: Target) -> tuple[str, Method]:
     modules, name = method_modules() | target.METHODS, _method_name(quant)
+    if name == "imatrix" and name not in modules:
+        raise refusal("quant.method=imatrix is for GGUF's block types.", "set target=gguf, with such a recipe.")
     if name not in modules:
         names = ["auto", *sorted(modules)]
         cause = f"quant.method={name} is not one of: {', '.join(names)}."
@@ -45,7 +64,14 @@ def _unread(quant: QuantSettings) -> dict[str, str]:
         reasons |= dict.fromkeys((*_SOLVER_KEYS, *_BUDGET_KEYS), _FOR_SOLVERS)
     elif quant.has_budget:
         reasons |= dict.fromkeys(("ratio", "all_layers"), "a budget chooses every layer's precision")
-    if quant.bits == 8:
+    if _method_name(quant) != "imatrix":
+        reasons["imatrix"] = "it is for quant.method=imatrix, with a recipe of GGUF's block types"
+    if quant.block:
+        keys: tuple[str, ...] = ("symmetric", "group_size", "ratio", "all_layers", *_NNCF_KEYS)
+        reasons |= dict.fromkeys(keys, f"quant={quant.name} has GGUF's block types, which quant.mix chooses")
+    else:
+        reasons["mix"] = f"quant={quant.name} has uniform groups"
+    if quant.bits == 8 and not quant.block:
         groups = () if quant.group_size == PER_ROW else ("group_size",)
         keys = ("ratio", "all_layers", *_NNCF_KEYS, *_BUDGET_KEYS, *groups)
         reasons |= dict.fromkeys(keys, f"quant={quant.name} has 8 bits and one scale a row in every layer")
@@ -66,6 +92,11 @@ def check_recipe(quant: QuantSettings, findings: Findings) -> None:
         other = "use quant.method=nncf with a 4-bit recipe" if key in _NNCF_KEYS else "choose a recipe that reads it"
         other = "set quant.method=corrected" if reason == _FOR_SOLVERS else other
         findings.refuse(f"quant.{key} cannot apply: {reason}.", f"remove quant.{key}, or {other}.")
+    if quant.block:
+        check_mix(quant, findings)
+    elif quant.bits not in (None, 4, 8):
+        cause = f"quant.bits={quant.bits} needs a block type: uniform groups have 4 or 8."
+        findings.refuse(cause, "did you mean quant.bits=4? GGUF has recipes such as quant=q3_k_m.")
     if quant.activation_bits and not (quant.bits == 8 and quant.symmetric):
         findings.refuse("8-bit activations need symmetric 8-bit weights.", "set quant.bits=8 quant.symmetric=true.")
     if quant.bits_per_weight is not None and quant.max_size is not None:

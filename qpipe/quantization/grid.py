@@ -4,30 +4,44 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from qpipe.checkpoint.tensors import Array
+from qpipe.checkpoint.tensors import Array, decode_blocks
+from qpipe.quantization.blocks.types import BLOCK_TYPES
 
 PER_ROW = -1
 
 
 @dataclass(frozen=True)
 class Grid:
-    """weight = scale * (code - zero), with a scale for every `group_size` inputs of a row."""
+    """weight = scale * (code - zero), with a scale for every `group_size` inputs of a row; or a block type."""
 
     bits: int
     symmetric: bool  # signed codes and no zero point
     group_size: int = PER_ROW
+    block: str = ""
+
+    @property
+    def largest(self) -> float:
+        """The greatest weight that FP16 scales are sure to reach."""
+        return 65504.0 * (1 if self.block and not self.symmetric else 2 ** (self.bits - 1) - bool(self.block))
 
     def groups(self, inputs: int) -> int:
         return 1 if self.group_size == PER_ROW else inputs // self.group_size
 
     def size(self, shape: tuple[int, ...]) -> int:
         """Bytes for a matrix: codes, FP16 scales, and zero points as wide as the codes."""
+        if self.block:
+            return shape[0] * shape[1] // BLOCK_TYPES[self.block].values * BLOCK_TYPES[self.block].size
         bits_a_group = 16 + (0 if self.symmetric else self.bits)
         return shape[0] * (shape[1] * self.bits + self.groups(shape[1]) * bits_a_group) // 8
 
     def __str__(self) -> str:
         groups = "per row" if self.group_size == PER_ROW else f"g{self.group_size}"
-        return f"int{self.bits} {'sym' if self.symmetric else 'asym'} {groups}"
+        return self.block or f"int{self.bits} {'sym' if self.symmetric else 'asym'} {groups}"
+
+
+def block_grid(name: str) -> Grid:
+    kind = BLOCK_TYPES[name]
+    return Grid(kind.bits, not kind.has_offset, kind.group, name)
 
 
 BACKUP = Grid(8, symmetric=False)  # for the layers that a 4-bit recipe spares, as in NNCF
@@ -35,6 +49,8 @@ BACKUP = Grid(8, symmetric=False)  # for the layers that a 4-bit recipe spares, 
 
 @dataclass(frozen=True)
 class Quantized:
+    """For a block type, `scales` has each block's FP16 numbers and `codes` the rest of its bytes."""
+
     grid: Grid
     codes: Array  # uint8 [outputs, inputs * bits / 8]; low nibble first; two's complement if symmetric
     scales: Array  # float [outputs, groups]
@@ -42,10 +58,16 @@ class Quantized:
 
     @property
     def shape(self) -> tuple[int, int]:
+        if self.grid.block:
+            kind = BLOCK_TYPES[self.grid.block]
+            return len(self.codes), self.scales.shape[1] // (1 + kind.has_offset) * kind.values
         return len(self.codes), self.codes.shape[1] * 8 // self.grid.bits
 
     def floats(self, rows: Array | slice = slice(None)) -> Array:
         """The weights that the codes stand for, in float32."""
+        if self.grid.block:
+            blocks = BLOCK_TYPES[self.grid.block].assemble(self.codes[rows], self.scales[rows])
+            return decode_blocks(blocks, self.grid.block.upper())
         scales = self.scales[rows].astype(np.float32)
         values = unpack(self.codes[rows], self.grid).astype(np.float32).reshape(*scales.shape, -1)
         if self.zeros is not None:

@@ -129,12 +129,16 @@ def _round_rows(
 
 
 @cache
-def _pool(threads: int) -> ThreadPoolExecutor:
+def pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads)
 
 
 def round_to_nearest(weight: Rows, grid: Grid, threads: int = 1, spare_bit: bool = False) -> Rounded:
     """Round a BF16, FP16 or FP32 matrix. No float copy of it is made. `spare_bit` halves 8-bit codes' range."""
+    if grid.block:
+        from qpipe.quantization.blocks.rounding import round_to_blocks
+
+        return round_to_blocks(weight, grid, threads)
     outputs, inputs = weight.shape
     packed = np.empty((outputs, inputs * grid.bits // 8), np.uint8)
     scales = np.empty((outputs, grid.groups(inputs)), np.float16)
@@ -151,6 +155,6 @@ def round_to_nearest(weight: Rows, grid: Grid, threads: int = 1, spare_bit: bool
             scales[rows] = wide
         return math.isfinite(largest_magnitude(stored))
 
-    finite = list(_pool(threads).map(chunk, range(0, outputs, step)))
+    finite = list(pool(threads).map(chunk, range(0, outputs, step)))
     result = Quantized(grid, packed, scales, None if grid.symmetric else zeros)
     return Rounded(result, sums[:, 0], sums[:, 1], all(finite))

@@ -1,7 +1,8 @@
 """The quantize stage's output: one safetensors file a part, holding only what differs from the source.
 
 For a module M: `M.codes`, `M.scales`, `M.zeros`; `M.weight` and `M.bias` where a fold changed a float tensor;
-`M.input_scale` (multiplies the inputs) and `M.input_range` (the ends of their 256 levels).
+`M.input_scale` (multiplies the inputs) and `M.input_range` (the ends of their 256 levels);
+`M.importance` (the mean square of each input) where an importance matrix guided the rounding.
 """
 
 from collections.abc import Callable

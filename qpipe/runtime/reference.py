@@ -1,5 +1,6 @@
 """Reference logits from the streaming forward pass: the source model, or a quantized one with its weights widened."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from qpipe.arch.block import Block
 from qpipe.arch.model import FloatModel
+from qpipe.arch.spec import Module
 from qpipe.arch.stream import Stream
 from qpipe.checkpoint.saving import save_tensors
 from qpipe.checkpoint.tensors import Array, map_file
@@ -42,6 +44,22 @@ def source_reference(model: FloatModel, tokens: Array, memo: Path) -> Reference:
 def dequantized_reference(model: QuantizedModel, tokens: Array, round_activations: bool) -> Reference:
     stream = Stream(model.source, model)
     return Reference(stream, _forward(stream, tokens, "verify: dequantized model", model, round_activations))
+
+
+def rounded_logits(model: QuantizedModel, window: Array, rounded: Callable[[Module, Tensor], Tensor]) -> Array:
+    """The dequantized model's, with each matrix's inputs rounded as a runtime's kernels do it."""
+    stream, spec = Stream(model.source, model), model.spec
+
+    def hook(module: Module, _: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+        return rounded(module, inputs[0])
+
+    hidden = stream.embed(window[None])[0]
+    for index in track(range(spec.num_layers), "verify: rounded activations"):
+        with stream.block(index, len(window)) as block:
+            for role, layer in block.linears.items():
+                layer.register_forward_pre_hook(partial(hook, spec.block(index)[role]))
+            hidden = block(hidden)
+    return stream.logits(rounded(spec.head, stream.final_norm(hidden))).numpy()
 
 
 def _forward(

@@ -14,4 +14,4 @@ def run(stage: Stage) -> None:
     folder.mkdir()
     model = QuantizedModel(stage.model(), stage.root / "quantize")
     for _ in track(range(1), "export"):
-        load_target(stage.inputs["format"]).export(model, folder, stage.saved)
+        load_target(stage.inputs["format"]).export(model, folder, stage.inputs["options"], stage.saved)

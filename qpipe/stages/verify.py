@@ -46,7 +46,9 @@ def run(stage: Stage) -> None:
     inputs, source = stage.inputs, stage.model()
     model, tokenizer = QuantizedModel(source, stage.root / "quantize"), load_tokenizer(source.side_files)
     windows = cut_windows(stage.texts, tokenizer, inputs["text"]["windows"], inputs["text"]["length"])
-    tokens, scores = windows.tokens, Scores()
+    target, scores = load_target(inputs["format"]), Scores()
+    tokens = target.runnable(windows.tokens, tokenizer, source.spec)
+    windows.facts.update(length=tokens.shape[1], tokens=tokens.size)
     key = digest(
         [source.hashes, asdict(source.spec), tokens.tolist(), inputs["code"], inputs["libraries"], inputs["cpu"]]
     )
@@ -56,11 +58,13 @@ def run(stage: Stage) -> None:
     emulated = dequantized_reference(model, tokens[:1], True).logits(0) if model.quantizes_activations else None
 
     def score(window: int, logits: Array) -> None:
-        scores.add(tokens[window], reference.logits(window), logits)
+        scores.add(tokens[window, : len(logits)], reference.logits(window)[: len(logits)], logits)
 
     build = stage.root / "export" / "model"
-    trial = Trial(build, model, tokenizer, inputs["device"], stage.threads, tokens, expected, emulated, score)
-    outcome = load_target(inputs["format"]).verify(trial)
+    trial = Trial(
+        build, model, tokenizer, inputs["device"], stage.threads, tokens, expected, emulated, score, stage.work
+    )
+    outcome = target.verify(trial)
 
     checks = [*_maths_check(source, memo.with_suffix(".json")), *outcome.checks]
     faithful, good = all(check.passed for check in checks), scores.kl <= inputs["max_kl"]

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, Protocol, cast
 
 from qpipe.arch.spec import ModelSpec
+from qpipe.checkpoint.source import Source
 from qpipe.checkpoint.tensors import Array
-from qpipe.config.schema import BenchmarkSettings, QuantSettings
+from qpipe.config.schema import BenchmarkSettings, QuantSettings, Settings, TargetSettings
 from qpipe.errors import Findings, nearest, refusal
 from qpipe.quantization.grid import Grid
 from qpipe.quantization.store import QuantizedModel
@@ -38,6 +39,7 @@ class Trial:
     expected: Array  # the dequantized model's logits for the first window, with float activations
     emulated: Array | None  # the same with rounded activations, where the recipe has them
     score: Callable[[int, Array], None]  # takes the runtime's logits for each window
+    work: Path
 
 
 @dataclass(frozen=True)
@@ -50,12 +52,26 @@ class Outcome:
 class Target(Protocol):
     LIBRARIES: tuple[str, ...]  # whose versions are part of the cache keys
     METHODS: dict[str, str]  # solvers that work on this target's own graph, by module
-    BUDGET_GROUPS: tuple[int, ...]  # the 4-bit group sizes that a budget chooses from
+    BACKUP: Grid  # for the layers that a uniform 4-bit recipe spares
 
     def check(self, spec: ModelSpec | None, quant: QuantSettings, device: str, findings: Findings) -> None:
         """Refuse a model, recipe and device that the target cannot hold or run."""
 
-    def check_grids(self, grids: dict[str, Grid], device: str, findings: Findings) -> None: ...
+    def check_grids(self, spec: ModelSpec, grids: dict[str, Grid], settings: Settings, findings: Findings) -> None: ...
+
+    def check_setup(self, settings: Settings, source: Source | None, findings: Findings) -> None:
+        """The target's own settings, the source's side files, and the programs that this machine needs."""
+
+    def options(self, target: TargetSettings) -> Json:
+        """The settings that `export` reads."""
+
+    def programs(self) -> str:
+        """Tells the releases of a runtime apart, where it is not a Python library."""
+
+    def ladder(self, inputs: int, quant: QuantSettings) -> tuple[Grid, ...]:
+        """What a budget chooses from, for rows of this length."""
+
+    def stored_size(self, grid: Grid, shape: tuple[int, ...]) -> int: ...
 
     def other_bytes(self, spec: ModelSpec, side_files: list[Path]) -> int:
         """At most this much of a build is not weights."""
@@ -63,8 +79,11 @@ class Target(Protocol):
     def preflight(self, side_files: Path) -> None:
         """Try what is too slow for the plan and needs no weights: the tokenizer and the chat template."""
 
-    def export(self, model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
+    def export(self, model: QuantizedModel, folder: Path, options: Json, saved: Callable[[Path], None]) -> None:
         """Write the build. Telling `saved` of a large finished file has it hashed while the rest is written."""
+
+    def runnable(self, tokens: Array, tokenizer: Any, spec: ModelSpec) -> Array:
+        """The scoring windows, as near as the runtime can be given them."""
 
     def verify(self, trial: Trial) -> Outcome: ...
 

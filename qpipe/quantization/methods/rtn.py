@@ -28,7 +28,10 @@ def needs(quant: QuantSettings) -> Needs:
 def cost(spec: ModelSpec, quant: QuantSettings, tokens: int, threads: int) -> Cost:
     passes = 0 if quant.bits is None else 1 if quant.ratio == 1 else 2
     largest = max(spec.block_parameters, spec.vocab_size * spec.hidden_size)
-    return Cost(1 + passes * spec.parameters * 5e-9 / min(threads, 4), 0.2e9 + largest * (quant.bits or 0) / 4)
+    return Cost(
+        1 + passes * spec.parameters * (3e-8 / threads if quant.block else 5e-9 / min(threads, 4)),
+        0.2e9 + largest * (quant.bits or 0) / 4,
+    )
 
 
 def run(task: Task) -> None:

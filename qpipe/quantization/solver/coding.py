@@ -23,7 +23,10 @@ class Coder(Protocol):
     def group(self, inputs: int) -> int:
         """How many columns share the parameters that `fit` chooses."""
 
-    def fit(self, weights: Tensor, feedback: Tensor | None, importance: Tensor) -> Tensor:
+    def frame(self, weights: Tensor) -> Tensor:
+        """What several groups share, and so is fixed before any is coded: [rows, groups, any number]."""
+
+    def fit(self, weights: Tensor, feedback: Tensor | None, importance: Tensor, frame: Tensor) -> Tensor:
         """A group's parameters, [rows, any number]."""
 
     def code(
@@ -81,13 +84,15 @@ class Schedule:
     def code(self, weights: Tensor, pull: Tensor | None, coder: Coder) -> Coded:
         """`pull` is (T - Y Wᵀ)ᵀ Y: where the weights should move to make up for earlier layers' errors."""
         order, lower = self._factor.order, self._factor.lower
+        frames = coder.frame(weights * self._channels[self._places])[:, order[:: self._group] // self._group]
         weights = weights.index_select(1, order)
         shift = None if pull is None or lower is None else self._factor.whiten(pull.index_select(1, order))
         codes, errors, fits, loss = torch.empty_like(weights), torch.empty_like(weights), [], weights.new_zeros(())
         for start, spans in self._groups.items():
+            frame = frames[:, start // self._group]
             if len(spans) > 1:
                 whole = slice(start, start + self._group)
-                fits.append(coder.fit(weights[:, whole] * self._channels[whole], None, self._importance[whole]))
+                fits.append(coder.fit(weights[:, whole] * self._channels[whole], None, self._importance[whole], frame))
             for span in spans:
                 columns, done = span.columns, slice(span.columns.stop, None)
                 wanted = weights[:, columns] * self._channels[columns]
@@ -95,7 +100,7 @@ class Schedule:
                     owed = product(errors[:, done], lower[done, columns])
                     wanted += product(owed if shift is None else owed + shift[:, columns], span.inverse)
                 if len(spans) == 1:
-                    fits.append(coder.fit(wanted, span.feedback, span.importance))
+                    fits.append(coder.fit(wanted, span.feedback, span.importance, frame))
                 codes[:, columns], values, losses = coder.code(wanted, span.feedback, span.importance, fits[-1])
                 errors[:, columns] = weights[:, columns] - values / self._channels[columns]
                 loss += losses.sum()

@@ -15,7 +15,6 @@ from qpipe.quantization.budget import spend
 from qpipe.quantization.grid import Grid
 from qpipe.quantization.methods import TOKENS_FILE, Task
 from qpipe.quantization.solver.blocks import BlockSolver
-from qpipe.quantization.solver.conditions import LARGEST_HALF
 from qpipe.quantization.solver.costs import inner_width
 from qpipe.quantization.solver.ends import solve_embedding, solve_head
 from qpipe.quantization.solver.observing import Observer
@@ -69,7 +68,7 @@ def _refuse_huge_weights(task: Task) -> None:
     """Now, not when their block comes up."""
     for module in task.model.spec.matrices():
         grid = task.grids.get(module.name)
-        if grid and peak_of(task.model, module.weight) > LARGEST_HALF * 2 ** (grid.bits - 1):
+        if grid and peak_of(task.model, module.weight) > grid.largest:
             raise too_large(module)
 
 

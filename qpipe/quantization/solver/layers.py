@@ -10,19 +10,18 @@ from torch import Tensor
 from qpipe.quantization.grid import Quantized
 from qpipe.quantization.solver import conditions
 from qpipe.quantization.solver.balance import channel_scales
+from qpipe.quantization.solver.coders import coder_of
 from qpipe.quantization.solver.coding import Schedule
 from qpipe.quantization.solver.factor import coding_order, diagonal_factor, factorize
 from qpipe.quantization.solver.matrix import Matrix
 from qpipe.quantization.solver.moments import Moments, Seen, nothing_seen
 from qpipe.quantization.solver.techniques import Techniques
 from qpipe.quantization.solver.trials import Trial
-from qpipe.quantization.solver.uniform import UniformCoder
 from qpipe.quantization.solver.workers import Workers
 from qpipe.support.files import Json
 
 DAMPINGS = (0.05, 0.15, 0.5)
 PLAIN_DAMPING = 0.1  # of the columns' weights where there is no feedback
-_CANDIDATES = {4: 16, 8: 4}  # scales that a group tries, by bits
 _BALANCE_ROWS, _ROWS_A_TASK = 1024, 288
 
 
@@ -55,7 +54,7 @@ def solve(matrices: Sequence[Matrix], seen: Seen, fold: Fold | None, use: Techni
     if not (seen.tokens and seen.fit.is_usable and seen.held.is_usable):
         seen, fold, met = nothing_seen(width, workers.device), None, ["overflow" if seen.tokens else "unreached"]
         use = Techniques(feedback=False, correction=0, search=use.search, balance=False, weighting=False)
-    group = UniformCoder(matrices[0].grid, 1).group(width)
+    group = coder_of(matrices[0].grid).group(width)
     order = coding_order(seen.fit.hessian.diagonal(), group)
     chosen = _choose(matrices, seen, order, fold if use.balance else None, use, workers)
     met += conditions.of_inputs(seen) + (["singular"] if chosen.singular else [])
@@ -79,7 +78,7 @@ def solve(matrices: Sequence[Matrix], seen: Seen, fold: Fold | None, use: Techni
 def _choose(
     matrices: Sequence[Matrix], seen: Seen, order: Tensor, fold: Fold | None, use: Techniques, workers: Workers
 ) -> _Settings:
-    hessian, coder = seen.fit.hessian, UniformCoder(matrices[0].grid, 1)
+    hessian, coder = seen.fit.hessian, coder_of(matrices[0].grid)
     group, trial = coder.group(len(hessian)), Trial(matrices, seen.fit, seen.held, coder)
     best, damping, singular = diagonal_factor(hessian, order, PLAIN_DAMPING), None, False
     errors = trial.rounding_errors()
@@ -109,7 +108,7 @@ def _code(
     matrix: Matrix, schedule: Schedule, moments: Moments, search: bool, workers: Workers
 ) -> tuple[Quantized, float, list[str]]:
     """The codes, their error's share of the outputs' size, and the conditions met."""
-    coder = UniformCoder(matrix.grid, _CANDIDATES[matrix.grid.bits] if search else 1)
+    coder = coder_of(matrix.grid, search)
 
     def piece(rows: slice) -> tuple[Quantized, float, float, bool]:
         weights = matrix.rows(rows)

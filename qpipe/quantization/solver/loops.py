@@ -16,10 +16,14 @@ def step(
     scales: Array,
     lowest: Array,
     steps: int,
+    table: Array,
     losses: Array,
     levels: Array,
 ) -> None:
-    """An empty `feedback` stands for none, and an empty `levels` is not filled."""
+    """An empty `feedback` stands for none, and an empty `levels` is not filled.
+
+    Beyond what the GPU's kernel takes, `lowest` may be a fraction, and a `table` may give the levels.
+    """
     (rows, width), candidates = weights.shape, scales.shape[1]
     all_scales, all_lowest, all_losses = scales.reshape(-1), lowest.reshape(-1), losses.reshape(-1)
     errors = np.zeros((width + 3 if feedback.size else 1, _LANES), np.float32)  # three rows of padding stay zero
@@ -56,8 +60,16 @@ def step(
                         )
             cost = importance[column]
             for lane in range(_LANES):
+                above = (own[lane] + carried[lane]) * inverse[lane] - low[lane]
+                level[lane] = low[lane] + (
+                    np.float32(0) if table.size else min(max(np.rint(above), np.float32(0)), span)
+                )
+            for entry in range(1, table.size):
+                upper, middle = table[entry], (table[entry - 1] + table[entry]) * np.float32(0.5)
+                for lane in range(_LANES):
+                    level[lane] = upper if (own[lane] + carried[lane]) * inverse[lane] > middle else level[lane]
+            for lane in range(_LANES):
                 wanted = own[lane] + carried[lane]
-                level[lane] = min(max(np.rint(wanted * inverse[lane]), low[lane]), low[lane] + span)
                 stored = level[lane] * scale[lane]
                 loss[lane] += cost * (wanted - stored) * (wanted - stored)
                 errors[at, lane] = own[lane] - stored

@@ -163,8 +163,10 @@ class _Scorer:
 
     def _noise(self, module: Module, grid: Grid) -> Tensor:
         """The variance of a weight's rounding error: [rows, groups]."""
-        scales = round_to_nearest(self._task.model.rows(module.weight), grid, self._task.threads).weight.scales
-        return torch.from_numpy(scales).float().square() / 12
+        rounded = round_to_nearest(self._task.model.rows(module.weight), grid, self._task.threads)
+        if grid.block:  # as one group: a budget's choices are all block types, or none is
+            return torch.from_numpy(rounded.row_errors[:, None] / module.shape[1]).float()
+        return torch.from_numpy(rounded.weight.scales).float().square() / 12
 
     def _count(self, module: Module, grid: Grid, terms: Tensor) -> None:
         self.losses[module.name][grid] += float(terms.double().sum()) / (2 * self._tokens)

@@ -36,7 +36,8 @@ class Trial:
         scaled = self._weights if channels is None else self._weights * channels
         groups = scaled.reshape(-1, self._coder.group(scaled.shape[1]))
         alike = torch.ones_like(groups[0])
-        errors = self._coder.code(groups, None, alike, self._coder.fit(groups, None, alike))[1].view_as(scaled) - scaled
+        fitted = self._coder.fit(groups, None, alike, self._coder.frame(scaled).flatten(0, 1))
+        errors = self._coder.code(groups, None, alike, fitted)[1].view_as(scaled) - scaled
         return errors if channels is None else errors / channels
 
     def expected(self, factor: Factor, rounding_errors: Tensor) -> list[float]:

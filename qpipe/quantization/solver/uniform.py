@@ -15,7 +15,7 @@ from qpipe.quantization.solver.conditions import LARGEST_HALF
 
 _SMALLEST_SCALE = 2.0**-24  # FP16's
 _MULTIPLES = {4: (0.84, 1.08), 8: (1.004, 1.02)}  # the ends of the search, against plain rounding's scale
-_NOTHING = np.empty((0, 0), np.float32)
+_NOTHING, _EVEN = np.empty((0, 0), np.float32), np.empty(0, np.float32)
 
 
 def step(
@@ -29,7 +29,7 @@ def step(
     losses, levels = torch.empty(scales.shape), torch.empty(weights.shape if scales.shape[1] == 1 else (0, 0))
     shares = _NOTHING if feedback is None else feedback.contiguous().numpy()
     inputs = (tensor.contiguous().numpy() for tensor in (importance, scales, lowest))
-    loops.step(weights.contiguous().numpy(), shares, *inputs, steps, losses.numpy(), levels.numpy())
+    loops.step(weights.contiguous().numpy(), shares, *inputs, steps, _EVEN, losses.numpy(), levels.numpy())
     return losses, levels
 
 
@@ -48,7 +48,10 @@ class UniformCoder:
     def group(self, inputs: int) -> int:
         return inputs // self._grid.groups(inputs)
 
-    def fit(self, weights: Tensor, feedback: Tensor | None, importance: Tensor) -> Tensor:
+    def frame(self, weights: Tensor) -> Tensor:
+        return weights.new_empty(len(weights), self._grid.groups(weights.shape[1]), 0)
+
+    def fit(self, weights: Tensor, feedback: Tensor | None, importance: Tensor, frame: Tensor) -> Tensor:
         """[rows, 2]: the scale and the lowest level."""
         low, high = weights.amin(1, keepdim=True).clamp(max=0), weights.amax(1, keepdim=True).clamp(min=0)
         half = (self._steps + 1) // 2

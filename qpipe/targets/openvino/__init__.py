@@ -2,22 +2,28 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from qpipe.config.schema import BenchmarkSettings
+from qpipe.arch.spec import ModelSpec
+from qpipe.checkpoint.tensors import Array
+from qpipe.config.schema import BenchmarkSettings, TargetSettings
+from qpipe.quantization.grid import BACKUP, Grid
 from qpipe.quantization.store import QuantizedModel
 from qpipe.support.environment import turn_off_telemetry
 from qpipe.support.files import Json
 from qpipe.targets import Outcome, Trial
-from qpipe.targets.openvino.accepts import BUDGET_GROUPS, check, check_grids, other_bytes
+from qpipe.targets.openvino.accepts import check, check_grids, check_setup, ladder, other_bytes
 
 __all__ = [
-    "BUDGET_GROUPS",
+    "BACKUP",
     "LIBRARIES",
     "METHODS",
     "benchmark",
     "check",
     "check_grids",
+    "check_setup",
     "export",
+    "ladder",
     "other_bytes",
     "preflight",
     "verify",
@@ -29,13 +35,29 @@ LIBRARIES = ("openvino", "openvino-genai", "openvino-tokenizers")
 METHODS = {"nncf": f"{__name__}.nncf_method"}
 
 
+def options(target: TargetSettings) -> Json:
+    return {}
+
+
+def programs() -> str:
+    return ""
+
+
+def stored_size(grid: Grid, shape: tuple[int, ...]) -> int:
+    return grid.size(shape)
+
+
+def runnable(tokens: Array, tokenizer: Any, spec: ModelSpec) -> Array:
+    return tokens
+
+
 def preflight(side_files: Path) -> None:
     from qpipe.targets.openvino.tokenizer import try_tokenizer
 
     try_tokenizer(side_files)
 
 
-def export(model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
+def export(model: QuantizedModel, folder: Path, options: Json, saved: Callable[[Path], None]) -> None:
     from qpipe.targets.openvino.writer import write_build
 
     write_build(model, folder, saved)

@@ -4,9 +4,10 @@ from dataclasses import asdict
 from pathlib import Path
 
 from qpipe.arch.spec import ModelSpec
-from qpipe.config.schema import QuantSettings
+from qpipe.checkpoint.source import Source
+from qpipe.config.schema import QuantSettings, Settings
 from qpipe.errors import Findings, nearest
-from qpipe.quantization.grid import PER_ROW, Grid
+from qpipe.quantization.grid import BACKUP, PER_ROW, Grid
 from qpipe.support import machine
 
 DEVICES = ("cpu", "gpu", "npu")
@@ -21,6 +22,8 @@ def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: F
         findings.refuse(cause, f"did you mean target.device={nearest(device, DEVICES)}?")
     if spec:
         _check_model(spec, quant, device, findings)
+    if quant.block:
+        findings.refuse(f"quant={quant.name} has GGUF's block types.", "set target=gguf, or use quant=int4_sym.")
     size = quant.group_size
     if quant.bits == 4 and size and size > 0 and (size < SMALLEST_GROUP or size % 2):
         cause = f"OpenVINO keeps 4-bit weights packed only in even groups of {SMALLEST_GROUP} or more, not {size}."
@@ -63,9 +66,20 @@ def other_bytes(spec: ModelSpec, side_files: list[Path]) -> int:
     return sum(path.stat().st_size for path in side_files) + 500_000 + 90 * spec.vocab_size + graph
 
 
-def check_grids(grids: dict[str, Grid], device: str, findings: Findings) -> None:
+def check_setup(settings: Settings, source: Source | None, findings: Findings) -> None:
+    for key in ("split_size", "save_imatrix"):
+        if getattr(settings.target, key):
+            findings.refuse(f"target.{key} cannot apply: it is an option of target=gguf.", f"remove target.{key}.")
+
+
+def ladder(inputs: int, quant: QuantSettings) -> tuple[Grid, ...]:
+    sizes = [quant.group_size] if quant.group_size else BUDGET_GROUPS
+    return (*(Grid(4, quant.symmetric, size) for size in sizes if size == PER_ROW or inputs % size == 0), BACKUP)
+
+
+def check_grids(spec: ModelSpec, grids: dict[str, Grid], settings: Settings, findings: Findings) -> None:
     low = [grid for grid in grids.values() if grid.bits == 4]
-    if device == "npu" and not (low and all(grid.group_size in _NPU_GROUPS for grid in low)):
+    if settings.target.device == "npu" and not (low and all(grid.group_size in _NPU_GROUPS for grid in low)):
         findings.note(
             "OpenVINO documents NPUs only for int4_sym with quant.group_size=128 or -1; try this build there."
         )

@@ -1,0 +1,55 @@
+"""A recipe of GGUF's block types -> a grid for every matrix."""
+
+from qpipe.arch.formulas import evaluate, keys_of
+from qpipe.arch.spec import ModelSpec, Module
+from qpipe.config.schema import QuantSettings
+from qpipe.errors import Findings, nearest, refusal
+from qpipe.quantization.blocks.types import BLOCK_TYPES, fitting
+from qpipe.quantization.grid import Grid, block_grid
+
+ROLES = ("embedding", "head", "query", "key", "value", "attention_out", "gate", "up", "down")
+_KEYS = ("i", "layers", "favoured", "sharing", "experts")
+_FUSED = {"qkv": "value", "gate_up": "up"}
+
+
+def _known(key: str, name: object) -> str:
+    if not isinstance(name, str) or name.lower() not in BLOCK_TYPES:
+        cause = f"{key} gives {name!r}, which is not one of: {', '.join(BLOCK_TYPES)}."
+        raise refusal(cause, f"did you mean {nearest(str(name), BLOCK_TYPES)}?")
+    return name.lower()
+
+
+def check_mix(quant: QuantSettings, findings: Findings) -> None:
+    with findings.collect():
+        if (bits := BLOCK_TYPES[_known("quant.block", quant.block)].bits) != quant.bits:
+            cause = f"quant.block={quant.block} has {bits} bits, and quant.bits is {quant.bits}."
+            findings.refuse(cause, f"choose another recipe, or set quant.bits={bits}.")
+    for role, formula in quant.mix.items():
+        if role not in ROLES:
+            findings.refuse(f"quant.mix.{role} is not a role.", f"did you mean quant.mix.{nearest(role, ROLES)}?")
+        with findings.collect():
+            if unknown := sorted(set(keys_of(formula)) - set(_KEYS)):
+                findings.refuse(f"quant.mix.{role} reads {unknown[0]}.", f"a formula can read: {', '.join(_KEYS)}.")
+
+
+def mixed_grids(spec: ModelSpec, quant: QuantSettings, modules: list[Module], findings: Findings) -> dict[str, Grid]:
+    count, grids, fallen = spec.num_layers, {}, dict[tuple[str, str], int]()
+    blocks = {module.name: index for index in range(count) for module in spec.block(index).values()}
+    for module in modules:
+        role = "head" if module == spec.head else _FUSED.get(module.kind, module.kind.removeprefix("expert_"))
+        index = blocks.get(module.name, 0)
+        favoured = index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
+        keys = (index, count, favoured, spec.num_heads // spec.num_kv_heads, spec.num_experts)
+        try:
+            chosen = evaluate(quant.mix.get(role), dict(zip(_KEYS, keys, strict=True)))
+        except (TypeError, ValueError, ArithmeticError):
+            raise refusal(f"quant.mix.{role} cannot be computed for {module.name}.", "correct the formula.") from None
+        name = _known(f"quant.mix.{role}" if chosen else "quant.block", chosen or quant.block)
+        if kind := fitting(name, module.shape[1]):
+            grids[module.name] = block_grid(kind.name)
+        if (stored := kind.name if kind else "float") != name:
+            fallen[name, stored] = fallen.get((name, stored), 0) + 1
+    if fallen and not quant.has_budget:
+        listed = ", ".join(f"{number} from {name} to {stored}" for (name, stored), number in fallen.items())
+        findings.note(f"matrices whose rows do not fill whole blocks fall back: {listed}.")
+    return grids

@@ -1,0 +1,1 @@
+"""GGUF's block types: what they hold, the search for their scales, and their bytes."""

@@ -1,0 +1,130 @@
+"""What a GGUF file can hold, and llama.cpp can run."""
+
+import math
+from contextlib import suppress
+from pathlib import Path
+
+from qpipe.arch.spec import ModelSpec
+from qpipe.arch.wiring import FLOAT_ROLES
+from qpipe.checkpoint.source import Source
+from qpipe.config.schema import QuantSettings, Settings, TargetSettings
+from qpipe.errors import Findings, QpipeError, nearest, some_of
+from qpipe.quantization.blocks.packing import holding_type
+from qpipe.quantization.blocks.types import fitting
+from qpipe.quantization.grid import Grid, block_grid
+from qpipe.support import units
+from qpipe.support.files import Json, read_json
+from qpipe.targets.gguf import llama_cpp
+from qpipe.targets.gguf.architectures import architecture_of, exact_length
+from qpipe.targets.gguf.imatrix import read_imatrix
+from qpipe.targets.gguf.layout import entries
+from qpipe.targets.gguf.vocabulary import splitting_of
+
+DEVICES = ("cpu", "gpu")
+_BUDGET_TYPES = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q8_0")
+_USE_BLOCKS = "use a recipe of GGUF's own, such as quant=q4_k_m or quant=q8_0"
+
+
+def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: Findings) -> None:
+    if device not in DEVICES:
+        cause = f"target.device={device} is not one of: {', '.join(DEVICES)}."
+        findings.refuse(cause, f"did you mean target.device={nearest(device, DEVICES)}?")
+    if quant.activation_bits:
+        findings.refuse("GGUF has no place for the ranges of activations.", "use quant=q8_0.")
+    elif quant.bits and not (quant.block or quant.symmetric or quant.has_budget):
+        cause = f"no GGUF type holds the zero points of quant={quant.name} exactly."
+        findings.refuse(cause, f"{_USE_BLOCKS}, or set quant.symmetric=true.")
+    if quant.ratio != 1 and not quant.block:
+        findings.refuse(
+            "quant.ratio gives some layers zero points, which GGUF cannot hold.", "set quant.bits_per_weight."
+        )
+    if spec:
+        with findings.collect():
+            _check_model(spec, findings)
+
+
+def _check_model(spec: ModelSpec, findings: Findings) -> None:
+    if (length := exact_length(spec)) < spec.max_positions:
+        findings.note(
+            f"llama.cpp applies no sliding window in this architecture, so the build's context is {length} tokens."
+        )
+    if any(layer.rope.get("rope_type") == "longrope" for layer in spec.layers):
+        findings.note("llama.cpp chooses longrope's frequencies by the context's size, not by the text's length.")
+
+
+def check_grids(spec: ModelSpec, grids: dict[str, Grid], settings: Settings, findings: Findings) -> None:
+    quant, shapes = settings.quant, {module.name: module.shape for module in spec.matrices()}
+    held = {name: holding_type(grid, shapes[name][1]) for name, grid in grids.items() if grid.symmetric or grid.block}
+    if unfit := [name for name, kind in held.items() if kind is None or shapes[name][1] % kind.values]:
+        cause = f"GGUF's types have a scale for every 32 inputs, which does not fit the groups of {some_of(unfit)}."
+        findings.refuse(cause, f"set quant.group_size to a multiple of 32, or {_USE_BLOCKS}.")
+        return
+    if not quant.has_budget and (
+        uniform := sorted(
+            {f"{grids[name]} as {kind.name}" for name, kind in held.items() if kind and not grids[name].block}
+        )
+    ):
+        findings.note(f"stored exactly, with each scale repeated for every 32 inputs: {', '.join(uniform)}.")
+    try:
+        listed = entries(spec)
+    except QpipeError:  # `check` has said so
+        return
+    if mixed := [entry.name for entry in listed if len({grids.get(module.name) for module in entry.modules}) > 1]:
+        cause = f"GGUF keeps a block's experts in one tensor, and quant.ignored has only some of {some_of(mixed)}."
+        findings.refuse(cause, "list all the experts of such a layer, or none.")
+    if limit := units.parse_size(settings.target.split_size or ""):
+        sizes = [
+            (math.prod(entry.shape) * (stored_size(grid, module.shape) / module.count if grid else 4), entry.name)
+            for entry in listed
+            for module, grid in [(entry.modules[0], grids.get(entry.modules[0].name))]
+        ]
+        if (largest := max(sizes))[0] + 1024 > limit:
+            cause = (
+                f"target.split_size={settings.target.split_size} cannot hold {largest[1]}: no tensor spans two files."
+            )
+            findings.refuse(cause, f"set target.split_size={math.ceil(largest[0] / 1e6 + 0.01)}MB or more.")
+    if quant.imatrix and quant.block:
+        with findings.collect():
+            read_imatrix(Path(quant.imatrix).expanduser(), spec, set(grids))
+
+
+def check_setup(settings: Settings, source: Source | None, findings: Findings) -> None:
+    target, quant = settings.target, settings.quant
+    if target.split_size is not None and not units.parse_size(target.split_size):
+        findings.refuse(
+            f"target.split_size={target.split_size} is not a size.", "write it as in target.split_size=4GB."
+        )
+    if target.save_imatrix and not (quant.method == "imatrix" or quant.imatrix):
+        findings.refuse("target.save_imatrix has no matrix to write.", "set quant.method=imatrix.")
+    if missing := llama_cpp.missing():
+        cause = f"verify and benchmark run llama.cpp, and the PATH has no {some_of(missing)}"
+        if "verify" in settings.stages:
+            findings.refuse(f"{cause}.", f"{llama_cpp.INSTALL}; or stop with until=export.")
+        else:
+            findings.note(f"{cause}: {llama_cpp.INSTALL}.")
+    if source and "tokenizer.json" in source.files:
+        with findings.collect(), suppress(KeyError, TypeError, AttributeError):  # a damaged file is refused as such
+            splitting_of(read_json(source.folder / "tokenizer.json"))
+
+
+def options(target: TargetSettings) -> Json:
+    return {"split_size": units.parse_size(target.split_size or ""), "save_imatrix": target.save_imatrix}
+
+
+def ladder(inputs: int, quant: QuantSettings) -> tuple[Grid, ...]:
+    return tuple(dict.fromkeys(block_grid(kind.name) for name in _BUDGET_TYPES if (kind := fitting(name, inputs))))
+
+
+def stored_size(grid: Grid, shape: tuple[int, ...]) -> int:
+    kind = holding_type(grid, shape[1])
+    return (block_grid(kind.name) if kind else grid).size(shape)
+
+
+def other_bytes(spec: ModelSpec, side_files: list[Path]) -> int:
+    """The vocabulary and the merges; what is in F32 though the source's is not; a second copy of a tied head."""
+    vocabulary = max((path.stat().st_size for path in side_files), default=0) + 40 * spec.vocab_size
+    widened = sum(2 * module.count for module in spec.matrices() if module.role in FLOAT_ROLES)
+    repeated = 0
+    with suppress(QpipeError):
+        repeated = (spec.tied and architecture_of(spec).head == "required") * block_grid("q8_0").size(spec.head.shape)
+    return vocabulary + widened + repeated + 20_000 + 3000 * spec.num_layers

@@ -1,0 +1,87 @@
+"""Importance matrices in llama.cpp's formats: for each weight, the mean square of each of its inputs."""
+
+import io
+import struct
+from pathlib import Path
+
+import numpy as np
+
+from qpipe.arch.spec import ModelSpec
+from qpipe.checkpoint.gguf.header import read_gguf
+from qpipe.checkpoint.tensors import Array, map_tensor
+from qpipe.errors import refusal, some_of
+from qpipe.quantization.store import QuantizedModel
+from qpipe.targets.gguf.layout import entries
+
+IMATRIX_FILE = "imatrix.gguf"
+MAX_BYTES = 2**32
+_MAKE_ONE = "make one for this model with llama-imatrix, or remove quant.imatrix to calibrate here."
+
+
+def _read(path: Path) -> dict[str, Array]:
+    """By the weight's name in a GGUF file: [experts or 1, inputs]. An expert that had no token has zeros."""
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            return _read_legacy(path)
+        tensors = read_gguf(file, path.name, str(path)).tensors
+    found = {}
+    for name in (name.removesuffix(".in_sum2") for name in tensors if name.endswith(".in_sum2")):
+        counts = map_tensor(path.parent, tensors[f"{name}.counts"]).reshape(-1, 1)
+        found[name] = map_tensor(path.parent, tensors[f"{name}.in_sum2"]).reshape(len(counts), -1) / np.maximum(
+            counts, 1
+        )
+    return found
+
+
+def _read_legacy(path: Path) -> dict[str, Array]:
+    file, found = io.BytesIO(path.read_bytes() if path.stat().st_size <= MAX_BYTES else b""), {}
+
+    def number() -> int:
+        return struct.unpack("<I", file.read(4))[0]
+
+    for _ in range(number()):
+        name, calls, count = file.read(number()).decode(), number(), number()
+        found[name] = np.frombuffer(file.read(4 * count), "<f4", count)[None] / max(calls, 1)
+    return found
+
+
+def read_imatrix(path: Path, spec: ModelSpec, needed: set[str]) -> dict[str, Array]:
+    """By module name. It must cover the blocks' matrices that are in `needed`."""
+    try:
+        stored = _read(path)
+    except OSError as error:
+        raise refusal(f"quant.imatrix={path} cannot be read: {error.strerror}.", "check the path.") from None
+    except (KeyError, ValueError, struct.error):
+        raise refusal(f"{path} is not an importance matrix, or is damaged.", _MAKE_ONE) from None
+    found, unfit = {}, []
+    for entry in (entry for entry in entries(spec) if any(module.name in needed for module in entry.modules)):
+        values, inputs = stored.get(f"{entry.name}.weight"), entry.shape[-1]
+        if values is None:
+            unfit += [f"{entry.name} is absent"] if entry.name.startswith("blk.") else []
+        elif values.size != inputs * len(entry.modules) or not (np.isfinite(values) & (values >= 0)).all():
+            unfit.append(f"{entry.name} does not have {inputs * len(entry.modules)} finite values")
+        else:
+            found |= {module.name: own for module, own in zip(entry.modules, values.reshape(-1, inputs), strict=True)}
+    if unfit:
+        raise refusal(f"the importance matrix {path} does not cover this model: {some_of(unfit)}.", _MAKE_ONE)
+    return found
+
+
+def write_imatrix(model: QuantizedModel, path: Path) -> None:
+    from qpipe.targets.gguf.container import small_tensor, write_gguf
+
+    tensors, windows, length = [], 1, 1
+    for entry in entries(model.spec):
+        means = [own for module in entry.modules if (own := model.stored(f"{module.name}.importance")) is not None]
+        if len(means) == len(entry.modules):
+            windows, length = model.layers[entry.modules[0].name]["windows"]
+            counts = np.full((len(means), 1), windows * length)
+            tensors.append(small_tensor(f"{entry.name}.weight.in_sum2", np.stack(means) * counts))
+            tensors.append(small_tensor(f"{entry.name}.weight.counts", counts))
+    keys = {
+        "general.type": "imatrix",
+        "imatrix.datasets": ["qpipe"],
+        "imatrix.chunk_count": windows,
+        "imatrix.chunk_size": length,
+    }
+    write_gguf(path, "imatrix", keys, tensors)

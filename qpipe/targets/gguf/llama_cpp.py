@@ -1,0 +1,107 @@
+"""llama.cpp's programs, as they are on the PATH."""
+
+import json
+import os
+import re
+import shutil
+import struct
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from qpipe.checkpoint.gguf.header import read_gguf
+from qpipe.checkpoint.tensors import Array, map_tensor
+from qpipe.errors import one_line
+
+PROGRAMS = ("llama-tokenize", "llama-results", "llama-completion", "llama-bench")
+INSTALL = "install conda-forge's llama.cpp package and put its bin folder on the PATH (in a clone: scripts/setup-llama)"
+_EXACT = ("-ngl", "0", "-fit", "off", "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-escape")
+
+
+def missing() -> list[str]:
+    return [name for name in PROGRAMS if not shutil.which(name)]
+
+
+def programs() -> str:
+    """Its build number and commit; empty if it is absent."""
+    return "" if missing() else _version(str(shutil.which("llama-results")))
+
+
+@cache
+def _version(program: str) -> str:
+    done = subprocess.run([program, "--version"], capture_output=True, text=True, errors="replace", check=False)
+    match = re.search(r"^version: (.+)", done.stderr + done.stdout, re.MULTILINE)
+    return match[1] if match else "of an unknown version"
+
+
+def first_file(build: Path) -> Path:
+    return min(build.glob("model*.gguf"))
+
+
+def environment() -> dict[str, str]:
+    """The programs take settings from variables too."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("LLAMA_ARG_")}
+
+
+def run(program: str, model: Path, *words: str | int | Path, given: bytes = b"") -> tuple[bytes, str]:
+    """Its output and its log. A failure is a RuntimeError with the log's last complaint."""
+    command = [program, "-m", str(model), *map(str, words)]
+    done = subprocess.run(command, input=given, capture_output=True, env=environment(), check=False)
+    log = done.stderr.decode("utf-8", "replace")
+    if done.returncode:
+        complaints = [
+            line for line in log.splitlines() if re.search("error|fail|assert|what\\(\\)", line, re.IGNORECASE)
+        ]
+        raise RuntimeError(
+            f"{program} ended with status {done.returncode}: {one_line(ValueError(' '.join(complaints[:2]) or log))}"
+        )
+    return done.stdout, log
+
+
+def tokenize(model: Path, text: str) -> tuple[list[int], str]:
+    out, log = run("llama-tokenize", model, "--stdin", "--ids", "--no-escape", given=text.encode())
+    return json.loads(out), log
+
+
+def stops(log: str) -> list[int]:
+    """The tokens that end a reply, from the log of loading a model."""
+    return [int(number) for number in re.findall(r"EOG token\s*= (\d+)", log)]
+
+
+def _prompted(text: str, length: int, threads: int, work: Path) -> list[str | int | Path]:
+    (work / "prompt.txt").write_bytes(text.encode())
+    return ["-bf", work / "prompt.txt", "-c", length, "-b", length, "-t", threads, *_EXACT]
+
+
+def logits(model: Path, text: str, length: int, threads: int, work: Path) -> tuple[Array, Array]:
+    """The tokens that llama.cpp makes of a text of at most `length`, and the logits at each."""
+    path = work / "logits.gguf"
+    run("llama-results", model, "-o", path, *_prompted(text, length, threads, work))
+    with path.open("rb") as file:
+        tensors = read_gguf(file, path.name, str(path), ("F32", "I32")).tensors
+    tokens, found = (np.array(map_tensor(work, tensors[name])) for name in ("tokens", "logits"))
+    path.unlink()
+    return tokens, found.reshape(len(tokens), -1)
+
+
+def generate(model: Path, text: str, count: int, length: int, threads: int, work: Path) -> list[int]:
+    """The prompt's tokens and the greedy ones after them, from the saved session: text would not tell them all."""
+    session = work / "session.bin"
+    session.unlink(missing_ok=True)
+    words: list[str | int | Path] = [
+        "-n",
+        count + 1,
+        "--temp",
+        "0",
+        "--ignore-eos",
+        "-no-cnv",
+        "--prompt-cache",
+        session,
+        "--prompt-cache-all",
+    ]
+    run("llama-completion", model, *words, *_prompted(text, length, threads, work))
+    with session.open("rb") as file:
+        _, _, total = struct.unpack("<3I", file.read(12))
+        return list(struct.unpack(f"<{total}i", file.read(4 * total)))

@@ -1,0 +1,80 @@
+"""The keys and the small tensors that tell llama.cpp a model's sizes and positions."""
+
+from collections.abc import Collection
+
+from qpipe.arch.rope import frequencies
+from qpipe.arch.spec import ModelSpec
+from qpipe.checkpoint.gguf.side_files import ROPE_TENSORS
+from qpipe.checkpoint.tensors import Array
+from qpipe.support.files import Json
+from qpipe.targets.gguf.architectures import architecture_of, exact_length, window_period
+
+# By the coarsest type in the blocks. A second number is for the medium mix, which has q6_k there too.
+_FILE_TYPES = {
+    "Q2_K": (10,),
+    "Q3_K": (12,),
+    "Q4_0": (2,),
+    "IQ4_NL": (25,),
+    "Q4_K": (14, 15),
+    "Q4_1": (3,),
+    "Q5_0": (8,),
+    "Q5_K": (16, 17),
+    "Q5_1": (9,),
+    "Q6_K": (18,),
+    "Q8_0": (7,),
+    "BF16": (32,),
+    "F16": (1,),
+    "F32": (0,),
+}
+
+
+def file_type(types: Collection[str]) -> int:
+    """Only a label: readers go by each tensor's own type."""
+    return next(numbers for name, numbers in _FILE_TYPES.items() if name in types)[-("Q6_K" in types)]
+
+
+def model_keys(spec: ModelSpec) -> tuple[Json, dict[str, Array]]:
+    architecture, windows = architecture_of(spec), list(filter(None, spec.windows))
+    keys: Json = {
+        "context_length": exact_length(spec),
+        "embedding_length": spec.hidden_size,
+        "block_count": spec.num_layers,
+        "feed_forward_length": spec.expert_size if spec.num_experts else spec.intermediate_size,
+        "attention.head_count": spec.num_heads,
+        "attention.head_count_kv": spec.num_kv_heads,
+        "attention.layer_norm_rms_epsilon" if spec.norm == "rms" else "attention.layer_norm_epsilon": spec.norm_eps,
+        "attn_logit_softcapping": spec.attention_cap,
+        "final_logit_softcapping": spec.logit_cap,
+    }
+    if spec.num_heads * spec.head_dim != spec.hidden_size:
+        keys |= {"attention.key_length": spec.head_dim, "attention.value_length": spec.head_dim}
+    if architecture.traits["parallel"] not in (True, False):
+        keys["use_parallel_residual"] = spec.parallel
+    if spec.num_experts:
+        keys |= {"expert_count": spec.num_experts, "expert_used_count": spec.experts_per_token}
+        keys["expert_feed_forward_length"] = spec.expert_size
+    if architecture.window_period and (windows or not architecture.local_rope):
+        keys["attention.sliding_window"] = windows[0] if windows else spec.max_positions
+        keys["attention.sliding_window_pattern"] = window_period(spec, architecture)
+    if architecture.local_rope and windows:
+        keys["rope.freq_base_swa"] = float(next(layer.rope["rope_theta"] for layer in spec.layers if layer.window))
+    rope = next((layer.rope for layer in spec.layers if not layer.window), spec.layers[0].rope)
+    own, tensors = _rope(rope, spec.rotary_dim) if rope else ({}, {})
+    named = {f"{architecture.name}.{key}": value for key, value in (keys | own).items() if value is not None}
+    return named, tensors
+
+
+def _rope(rope: Json, size: int) -> tuple[Json, dict[str, Array]]:
+    keys: Json = {"rope.dimension_count": size, "rope.freq_base": float(rope["rope_theta"])}
+    kind, scaled, plain = rope["rope_type"], frequencies(rope, size), frequencies(rope | {"rope_type": "default"}, size)
+    if kind in ("linear", "yarn"):
+        keys |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
+    if kind in ("yarn", "longrope"):
+        keys["rope.scaling.original_context_length"] = int(rope["original_max_position_embeddings"])
+    if scaled.long_inverse is not None:
+        keys |= {"rope.scaling.type": kind, "rope.scaling.attn_factor": float(scaled.gain)}
+        return keys, {
+            ROPE_TENSORS[1]: plain.inverse / scaled.inverse,
+            ROPE_TENSORS[2]: plain.inverse / scaled.long_inverse,
+        }
+    return keys, {ROPE_TENSORS[0]: plain.inverse / scaled.inverse} if kind in ("llama3", "divided") else {}

@@ -1,0 +1,119 @@
+"""The fidelity gate in llama.cpp.
+
+Its kernels round each matrix's inputs, so it cannot match the dequantized model tightly. The limit is a multiple of
+what the same rounding does in the reference.
+"""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from qpipe.arch.spec import ModelSpec, Module
+from qpipe.checkpoint.tensors import Array
+from qpipe.quantization.store import QuantizedModel
+from qpipe.runtime.reference import dequantized_reference, rounded_logits
+from qpipe.runtime.scoring import log_probabilities
+from qpipe.support.progress import track
+from qpipe.targets import Check, Outcome, Trial
+from qpipe.targets.gguf import llama_cpp
+from qpipe.targets.gguf.architectures import exact_length
+from qpipe.targets.gguf.parity import compare_tokenizers
+from qpipe.targets.gguf.writer import stored_type
+
+NOISE_MULTIPLE, LEAST_LIMIT = 3, 2e-5
+NEW_TOKENS, TIE_SLACK = 8, 0.02
+SAMPLE_PROMPT = "The capital of France is"
+_SPARE = 64  # room in the context
+
+
+def _text(tokenizer: Any, tokens: Any) -> str:
+    return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).lstrip(" ")
+
+
+def as_text_gives(tokens: Array, tokenizer: Any, spec: ModelSpec) -> Array:
+    """llama.cpp's programs take text, so the windows become ones that their own text gives back."""
+    length, rows = min(tokens.shape[1], exact_length(spec)), []
+    for row in tokens.tolist():
+        for _ in range(16):
+            row, before = tokenizer(_text(tokenizer, row[:length]) or ".", verbose=False).input_ids, row
+            if row == before and len(row) <= length:
+                break
+            row = row[: length - 3] if len(row) > length and row == before else row
+        rows.append(row[:length])
+    return np.array([row[: min(map(len, rows))] for row in rows])
+
+
+def _rounded(model: QuantizedModel, module: Module, inputs: Tensor) -> Tensor:
+    kind = stored_type(model, module)
+    if kind in ("F32", "F16", "BF16"):
+        return inputs.to({"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}[kind]).float()
+    groups = inputs.unflatten(1, (-1, 256 if kind.endswith("_K") else 32))
+    steps = (groups.abs().amax(2, keepdim=True) / 127).clamp(min=1e-30)
+    return ((groups / steps).round() * steps).flatten(1)
+
+
+def _kl(expected: Array, actual: Array, spec: ModelSpec) -> float:
+    """A mixture's near ties fall either way and upset single tokens, so there it is the median position's."""
+    p, q = log_probabilities(expected), log_probabilities(actual)
+    by_position = (np.exp(p) * (p - q)).sum(1, dtype=np.float64)
+    return float(np.median(by_position) if spec.num_experts else by_position.mean())
+
+
+def verify_build(trial: Trial) -> Outcome:
+    model, file = trial.model, llama_cpp.first_file(trial.build)
+    checks, facts = compare_tokenizers(trial.tokenizer, model.source.side_files, file), dict[str, Any]()
+    emulated = rounded_logits(model, trial.tokens[0], partial(_rounded, model))
+    try:
+        checks.append(_logits(trial, file, emulated))
+        check, facts["sample"] = _generation(trial, file, emulated)
+        checks.append(check)
+    except RuntimeError as error:  # a verdict on the build, not a crash
+        checks.append(Check("llama.cpp", False, str(error)))
+    facts |= {"device": "cpu", "ran_on_target_device": trial.device == "cpu"}
+    return Outcome(f"llama.cpp {llama_cpp.programs()} on CPU", checks, facts)
+
+
+def _logits(trial: Trial, file: Path, emulated: Array) -> Check:
+    """Also scores every window, for the quality gate."""
+    spec, length, found = trial.model.spec, trial.tokens.shape[1], np.nan
+    for index in track(range(len(trial.tokens)), "verify: runtime"):
+        window = trial.tokens[index]
+        tokens, logits = llama_cpp.logits(
+            file, _text(trial.tokenizer, window), length + _SPARE, trial.threads, trial.work
+        )
+        same = min(len(tokens), length)
+        same = next((at for at in range(same) if tokens[at] != window[at]), same)
+        if same < max(1, length - 8):  # a window's last tokens can be part of a character or a word
+            return Check(
+                "logits", False, f"llama.cpp splits window {index + 1} of the text otherwise, from token {same}."
+            )
+        trial.score(index, logits[:same])
+        if index == 0:
+            found, noise = (_kl(trial.expected[:same], own[:same], spec) for own in (logits, emulated))
+    limit = NOISE_MULTIPLE * noise + LEAST_LIMIT
+    return Check("logits", found <= limit, f"KL {found:.2g} to the dequantized model (limit {limit:.2g})")
+
+
+def _generation(trial: Trial, file: Path, emulated: Array) -> tuple[Check, dict[str, str]]:
+    prompt = trial.tokenizer(SAMPLE_PROMPT).input_ids
+    whole = llama_cpp.generate(file, SAMPLE_PROMPT, NEW_TOKENS, len(prompt) + _SPARE, trial.threads, trial.work)
+    new = whole[len(prompt) :][:NEW_TOKENS]
+    sample = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(new)}
+    if whole[: len(prompt)] != prompt or len(new) < NEW_TOKENS:
+        return Check("generation", False, f"{len(new)} of {NEW_TOKENS} tokens after {whole[: len(prompt)]}."), sample
+    judged = np.array([(prompt + new)[: exact_length(trial.model.spec) + 1]])[:, :-1]
+    steps = log_probabilities(dequantized_reference(trial.model, judged, False).logits(0))[len(prompt) - 1 :]
+    steps[:, _stops(file)] = -np.inf  # they were not allowed
+    miss = float((steps.max(1) - steps[np.arange(len(steps)), new[: len(steps)]]).mean()) if len(steps) else 0.0
+    upset = np.abs(log_probabilities(trial.expected) - log_probabilities(emulated))
+    limit = TIE_SLACK + 2 * float(upset[np.arange(len(upset)), trial.expected.argmax(1)].mean())
+    detail = f"{len(steps)} tokens, off the dequantized model's choices by {miss:.2g} nats (limit {limit:.2g})"
+    return Check("generation", miss <= limit, detail), sample
+
+
+def _stops(file: Path) -> list[int]:
+    return llama_cpp.stops(llama_cpp.tokenize(file, "a")[1])

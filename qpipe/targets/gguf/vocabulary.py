@@ -1,0 +1,77 @@
+"""A tokenizer -> the keys from which llama.cpp makes its own."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from qpipe.checkpoint.gguf import side_files as kinds
+from qpipe.checkpoint.gguf.splitting import STEPS, WHOLE_WORDS, steps_of
+from qpipe.checkpoint.tokenizer import end_token_ids
+from qpipe.errors import refusal
+from qpipe.support.files import Json
+
+_OTHER_TARGET = "use target=openvino, which converts the tokenizer as it is."
+_PHI3_MARKERS = {"<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"}
+
+
+def splitting_of(described: Json) -> str | None:
+    """`tokenizer.ggml.pre` for the contents of a tokenizer.json; None for SentencePiece's way."""
+    model = described["model"]
+    if model.get("type", "BPE") != "BPE":
+        raise refusal(f"the tokenizer is {model['type']}, and GGUF builds need byte-pair merges.", _OTHER_TARGET)
+    if model.get("byte_fallback"):
+        return None
+    steps = steps_of(described.get("pre_tokenizer"))
+    names = [name for name, own in STEPS.items() if own == steps]
+    if not names:
+        raise refusal(
+            f"llama.cpp has no pre-tokenizer that splits text as this one does: {list(steps)}.", _OTHER_TARGET
+        )
+    return min(names, key=lambda name: (name in WHOLE_WORDS) != bool(model.get("ignore_merges")))
+
+
+def has_space_prefix(tokenizer: Any) -> bool:
+    return tokenizer.tokenize("a")[0].startswith("▁")
+
+
+def tokenizer_keys(tokenizer: Any, side_files: Path, rows: int = 0) -> Json:
+    """The list of tokens is filled up to the embedding's `rows`."""
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise refusal("the tokenizer has no form as a tokenizer.json.", "give the model one.")
+    described, added = json.loads(tokenizer.backend_tokenizer.to_str()), tokenizer.added_tokens_decoder
+    splitting, names = splitting_of(described), {number: token for token, number in tokenizer.get_vocab().items()}
+    merges = [pair.split(" ", 1) if isinstance(pair, str) else pair for pair in described["model"]["merges"]]
+
+    def kind(number: int) -> int:
+        if number in added:
+            is_unknown = splitting is None and number == tokenizer.unk_token_id
+            return kinds.UNKNOWN if is_unknown else kinds.CONTROL if added[number].special else kinds.USER_DEFINED
+        is_byte = splitting is None and re.fullmatch("<0x[0-9A-F]{2}>", names.get(number, ""))
+        return kinds.BYTE if is_byte else kinds.NORMAL if number in names else kinds.UNUSED
+
+    numbers, ends = range(max(rows, max(names) + 1)), end_token_ids(side_files, tokenizer)
+    ends = sorted((end for end in ends if end in numbers), key=lambda end: end != tokenizer.eos_token_id)
+    plain, whole = (tokenizer("a", add_special_tokens=special).input_ids for special in (False, True))
+    adds_bos = whole[:1] != plain[:1]
+    keys = {
+        "tokens": [names.get(number, f"[PAD{number}]") for number in numbers],
+        "token_type": [kind(number) for number in numbers],
+        "bos_token_id": whole[0] if adds_bos else tokenizer.bos_token_id,
+        **dict(zip(kinds.END_KEYS, ends, strict=False)),
+        "unknown_token_id": tokenizer.unk_token_id,
+        "add_bos_token": adds_bos,
+        "add_eos_token": whole[-1:] != plain[-1:] or None,
+    }
+    if splitting:
+        keys |= {"model": "gpt2", "pre": splitting, "merges": [" ".join(pair) for pair in merges]}
+    else:  # llama.cpp merges the pair whose token has the highest score
+        scores = {"".join(pair): -float(rank) for rank, pair in reversed(list(enumerate(merges)))}
+        keys |= {"model": "llama", "pre": "default", "add_space_prefix": has_space_prefix(tokenizer)}
+        keys["scores"] = [scores.get(token, -1e9) for token in keys["tokens"]]
+    found = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    templates = tokenizer.chat_template
+    found["tokenizer.chat_template"] = templates.get("default") if isinstance(templates, dict) else templates
+    if {token.content for token in added.values()} >= _PHI3_MARKERS and any(token.rstrip for token in added.values()):
+        found["general.name"] = "phi3"  # only under this name does llama.cpp drop the spaces after a marker
+    return {key: value for key, value in found.items() if value is not None}

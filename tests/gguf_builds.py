@@ -1,0 +1,22 @@
+"""GGUF builds of tiny models."""
+
+import pytest
+from gguf import GGUFReader
+
+from qpipe.targets.gguf import llama_cpp
+from tests.running import Build
+
+needs_llama_cpp = pytest.mark.skipif(bool(llama_cpp.missing()), reason="needs llama.cpp: run scripts/setup-llama")
+WIDE = {"hidden_size": 256, "intermediate_size": 512}
+
+
+def gguf(model, *words, **options):
+    return Build(model, "target=gguf", *words, **options)
+
+
+def file_of(build):
+    return llama_cpp.first_file(build.folder)
+
+
+def types_of(build):
+    return {tensor.name: tensor.tensor_type.name for tensor in GGUFReader(file_of(build)).tensors}
