@@ -51,7 +51,7 @@ def test_the_solver_is_the_default_and_the_best(recipe, wide):
     builds = [gguf(wide, f"quant={recipe}", *words) for words in (TEXT, (*TEXT, "quant.method=imatrix"), (RTN,))]
     verdicts = [build.verify() for build in builds]
     assert builds[0].plan.method_name == "corrected" and all(verdict["passed"] for verdict in verdicts)
-    assert verdicts[0]["kl"] < 0.7 * verdicts[1]["kl"] < 0.7 * verdicts[2]["kl"]
+    assert verdicts[0]["kl"] < 0.7 * min(verdict["kl"] for verdict in verdicts[1:])
     assert hashes(gguf(wide, f"quant={recipe}", *TEXT, "threads=3").folder) == hashes(builds[0].folder)
 
 

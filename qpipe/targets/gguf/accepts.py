@@ -74,7 +74,7 @@ def check_grids(spec: ModelSpec, grids: dict[str, Grid], settings: Settings, fin
         findings.refuse(cause, "list all the experts of such a layer, or none.")
     if limit := units.parse_size(settings.target.split_size or ""):
         sizes = [
-            (math.prod(entry.shape) * (stored_size(grid, module.shape) / module.count if grid else 4), entry.name)
+            (math.prod(entry.shape) * (stored_size(grid, module.shape) / module.count if grid else 2), entry.name)
             for entry in listed
             for module, grid in [(entry.modules[0], grids.get(entry.modules[0].name))]
         ]

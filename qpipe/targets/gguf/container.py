@@ -9,6 +9,7 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType, GGUFWriter
 
 from qpipe.checkpoint.tensors import Array
+from qpipe.errors import refusal
 from qpipe.support.files import Json
 
 _KINDS = {bool: GGUFValueType.BOOL, int: GGUFValueType.UINT32, float: GGUFValueType.FLOAT32, str: GGUFValueType.STRING}
@@ -49,6 +50,9 @@ def write_gguf(path: Path, architecture: str, keys: Json, tensors: list[Tensor],
         GGUFWriter(path, architecture),
         _A_FILE + sum(24 + len(key) + _size(own) for key, own in keys.items()),
     )
+    if split_size and (needed := max([used, *(_A_FILE + own.nbytes + _A_TENSOR for own in tensors)])) > split_size:
+        cause = f"target.split_size cannot hold the vocabulary or the largest float tensor, of {needed:,} bytes."
+        raise refusal(cause, "raise it; the quantized weights are kept.")
     for key, value in keys.items():
         writer.add_key_value(key, value, GGUFValueType.ARRAY if isinstance(value, list) else _KINDS[type(value)])
     for tensor in tensors:
