@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import qpipe.targets.openvino  # noqa: F401  (turns telemetry off, for the peers too)
-from benchmarks import recipes, solver
+from benchmarks import llama_cpp, recipes, solver
 from benchmarks.builds import RECIPES
 from qpipe.errors import QpipeError
 
@@ -42,6 +42,12 @@ def _parser() -> argparse.ArgumentParser:
     own = command(solver.estimates, real_model=False)
     own.add_argument("--layers", type=int, default=2)
     own.add_argument("--samples", type=int, help="as calib.samples takes it")
+    own = command(llama_cpp.gguf)
+    own.add_argument("--scoring", default="default", help="as verify.source takes it")
+    own.add_argument("--recipes", nargs="*", default=["q4_k_m"], help="built with calibration")
+    own.add_argument("--data-free", nargs="*", default=[], help="recipes built without")
+    own = command(llama_cpp.gguf_scale, real_model=False)
+    own.add_argument("--layers", nargs="+", type=int, default=[32])
     return parser
 
 

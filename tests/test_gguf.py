@@ -103,7 +103,7 @@ def test_importance_matrices_pass_both_ways(wide, floats):
         llama_cpp.run("llama-imatrix", floats, "-f", ROOT / "LICENSE", "-c", 256, "-o", name, "--output-format", form)
         theirs = read_imatrix(Path(name), spec, names)
         assert theirs.keys() == mine.keys()
-        assert all(theirs[key] == pytest.approx(mine[key], rel=0.2) for key in mine)
+        assert all(np.median(np.abs(theirs[key] / mine[key] - 1)) < 0.1 for key in mine)  # from other windows
     deeper = make_model(Path("deeper"), num_hidden_layers=4, **WIDE)
     assert "blk.3.attn_q is absent" in refused(deeper, "target=gguf", "quant=q2_k", f"quant.imatrix={written}")
     assert "not an importance matrix" in refused(wide, "target=gguf", "quant=q2_k", f"quant.imatrix={ROOT / 'LICENSE'}")
