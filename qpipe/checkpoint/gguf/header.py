@@ -60,7 +60,7 @@ def read_gguf(file: BinaryIO, name: str, label: str, types: tuple[str, ...] = (*
     try:
         _, tensor_count, key_count = reader.numbers("Q", 3)
         metadata = {reader.text(): reader.value(*reader.numbers("I")) for _ in range(key_count)}
-        entries = [
+        entries: list[tuple[Any, ...]] = [
             (reader.text(), reader.numbers("Q", *reader.numbers("I"))[::-1], *struct.unpack("<IQ", reader.take(12)))
             for _ in range(tensor_count)
         ]

@@ -53,7 +53,7 @@ def read_imatrix(path: Path, spec: ModelSpec, needed: set[str]) -> dict[str, Arr
         raise refusal(f"quant.imatrix={path} cannot be read: {error.strerror}.", "check the path.") from None
     except (KeyError, ValueError, struct.error):
         raise refusal(f"{path} is not an importance matrix, or is damaged.", _MAKE_ONE) from None
-    found, unfit = {}, []
+    found, unfit = dict[str, Array](), []
     for entry in (entry for entry in entries(spec) if any(module.name in needed for module in entry.modules)):
         values, inputs = stored.get(f"{entry.name}.weight"), entry.shape[-1]
         if values is None:
