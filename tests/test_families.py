@@ -126,9 +126,14 @@ def test_the_plan_says_what_a_runtime_or_a_mapping_cannot_do(tmp_path):
 def test_list_is_computed_from_the_mappings(tmp_path):
     (tmp_path / "conf" / "arch").mkdir(parents=True)
     (tmp_path / "conf" / "arch" / "acme.yaml").write_text("defaults: [gemma2, _self_]\nmodel_types: [acme_lm]\n")
-    rows = {line.split()[0]: line for line in qpipe("list", "--config-dir", "conf").stdout.splitlines() if line}
+    shown = qpipe("list", "--config-dir", "conf").stdout
+    rows = {line.split()[0]: line.split()[-2:] for line in shown.splitlines() if line.startswith(" ")}
     assert {mapping.name for mapping in Catalog().mappings()} < set(rows)
-    assert "acme_lm" in rows["acme"] and "w8a8_smoothquant" in rows["acme"]
-    assert "gemma2 on openvino: GenAI's paged mode cannot" in rows["acme,"]
-    on_npu = {line.split()[0]: line for line in qpipe("list", "target.device=npu").stdout.splitlines() if line}
-    assert "int4_sym" in on_npu["llama"] and "int4_asym" not in on_npu["llama"] and on_npu["mixtral"].endswith("-")
+    assert rows["arch"] == ["gguf", "openvino"] and rows["acme"] == ["all", "all"]
+    assert {name for name, cells in rows.items() if cells[0] == "-"} == {"opt", "gptj", "codegen", "moss"}
+    assert "all recipes for openvino: int4_asym, int4_sym, int8, none, w8a8_smoothquant" in shown
+    assert "acme, gemma2 on openvino: GenAI's paged mode cannot" in shown
+    on_npu = qpipe("list", "target.device=npu").stdout
+    assert (
+        "all recipes for openvino: int4_sym, int8, none" in on_npu and "mixtral, qwen3_moe on openvino: NPUs" in on_npu
+    )

@@ -183,7 +183,7 @@ def test_a_sentencepiece_model_in_and_out(tmp_path):
         ("quant.group_size=16", "multiple of 32"),
         ("quant=q4_k_m quant.group_size=32", "quant.group_size cannot apply"),
         ("quant=q4_k_m quant.mix.down=q9_k", "is not one of"),
-        ("quant=q4_k_m quant.mix.dawn=q6_k", "did you mean quant.mix.down?"),
+        ("quant=q4_k_m quant.mix.dawn=q6_k", "quant.mix.dawn is not a role"),
         ("quant=q4_k_m target.split_size=1kB", "no tensor spans two files"),
         ("target.split_size=big", "is not a size"),
         ("target.save_imatrix=true", "no matrix to write"),

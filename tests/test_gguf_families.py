@@ -79,9 +79,10 @@ def test_baichuan_is_split_and_at_forty_blocks_has_alibi(layers, tmp_path):
 @pytest.mark.parametrize(
     ("case", "cause"),
     [
-        ("opt", "activation=relu"),
+        ("opt", "differs in: activation"),
         ("gptj", "no architecture with this model's maths"),
-        ("gpt2", "its own scale of the scores"),
+        ("gpt2", "the scale of the scores"),
+        ("qwen3", "qwen3, differs in: qkv bias"),
         ("qwen3_moe", "experts in only some blocks"),
     ],
 )

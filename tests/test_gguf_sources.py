@@ -45,6 +45,7 @@ def test_missing_and_mismatched_parts(parts, tiny):
 
 def test_a_folder_with_several_models(parts, tiny):
     shutil.copy(file_of(gguf(tiny, "quant=none")), "parts/floats.gguf")
+    assert plan_of(parts[1]).settings.model.name == "parts"
     assert "add model.file=floats.gguf" in refused("parts")
     assert "did you mean floats.gguf?" in refused("parts/float.gguf")
     assert not any("compound" in note for note in plan_of("parts", "model.file=floats.gguf").notes)

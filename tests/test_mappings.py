@@ -58,6 +58,11 @@ def test_verify_catches_a_shipped_mapping_that_is_wrong(tiny):
     assert list(failed_checks(build.verify())) == ["mapping"]
 
 
+def test_arch_cannot_overrule_a_types_own_mapping(tiny):
+    assert "remove arch=" in refused(tiny, "arch=qwen2")
+    assert "add arch= with its name" in refused(tiny, "arch.spec.parallel=true")
+
+
 def test_a_key_that_transformers_ignores_too_is_noted(model):
     edit_json(model / "config.json", scale_depth=1.4)
     assert "scale_depth=1.4" in " ".join(plan_of(model).notes)

@@ -1,4 +1,4 @@
-# Llama 1 to 3 and the models that share their block. docs/architectures.md explains every key.
+# Llama 1 to 3 and the models that share their block. docs/new-family.md explains every key.
 model_types: [llama]
 transformers_type: llama
 

@@ -14,6 +14,7 @@ config:
   norm_topk_prob: false
   decoder_sparse_step: 1
   mlp_only_layers: []
+usual: {norm_topk_prob: true}
 aliases: {num_local_experts: num_experts}
 inert: [router_aux_loss_coef, max_window_layers]
 spec:

@@ -3,6 +3,7 @@ defaults: [falcon, _self_]
 model_types: [RefinedWeb, RefinedWebModel]
 transformers_type: null
 config: {multi_query: false, parallel_attn: false, n_head_kv: null}
+usual: {multi_query: true, parallel_attn: true}
 aliases: {n_layer: num_hidden_layers, n_head: num_attention_heads}
 unsupported:
   the new design without parallel branches: =n_head_kv and not parallel_attn

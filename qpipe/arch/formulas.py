@@ -39,8 +39,8 @@ def _is_formula(value: Any) -> bool:
 
 
 def _invalid(formula: str) -> Refusal:
-    fix = "use config keys, numbers, 'text', arithmetic, comparisons, and, or, not, if and else."
-    return refusal(f"the mapping has {formula!r}, which is not a valid formula.", fix)
+    fix = "use config keys, numbers, 'text', + - * / // % **, comparisons, and, or, not, if and else."
+    return refusal(f"a mapping or a recipe has {formula!r}, which is not a valid formula.", fix)
 
 
 @cache

@@ -79,7 +79,7 @@ def misfits(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> list[str]:
 def match_tensors(spec: ModelSpec, tensors: dict[str, TensorInfo]) -> TensorMap:
     (placed, faults), findings = _place(spec, tensors), Findings()
     if missing := faults["missing"]:
-        fix = "fetch the checkpoint again, or check that config.json and arch= belong to it."
+        fix = f"fetch the checkpoint again, or check that config.json and the mapping {spec.family} belong to it."
         if missing == [spec.ends["head"].weight]:
             fix = "if the head shares the embedding, set tie_word_embeddings to true in config.json."
         findings.refuse(f"the checkpoint has no {some_of(missing)}.", fix)

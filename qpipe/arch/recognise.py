@@ -54,6 +54,9 @@ def choose_mapping(
     model_type, mapping = config.get("model_type"), chosen or _listing(config, known)
     if mapping and model_type in mapping.model_types:
         return config, wrapped(mapping)
+    if mapping and (own := _listing(config, known)) and (own.shipped or in_transformers(model_type)):
+        cause = f"arch={mapping.name} is not for model_type {model_type!r}, which has the mapping {own.name}."
+        raise refusal(cause, f"remove arch=, or add {model_type} to the model_types of a mapping of your own.")
     if mapping and not in_transformers(model_type):
         findings.note(f"model_type {model_type!r} is read as {mapping.name}, on your word that the maths are the same.")
         return config, wrapped(mapping)
@@ -71,7 +74,7 @@ def _unknown(config: Json, known: Sequence[Mapping], tensors: dict[str, TensorIn
     cause = f"config.json has model_type {model_type!r}, which no mapping lists"
     if is_own := in_transformers(model_type):
         cause = f"model_type {model_type!r} is a family of its own in transformers, with no mapping"
-    declare = f"a mapping with `model_types: [{model_type}]` in arch/ of your --config-dir (docs/architectures.md)"
+    declare = f"a mapping with `model_types: [{model_type}]` in arch/ of your --config-dir (docs/new-family.md)"
     if not ranked:
         return refusal(f"{cause}.", f"write {declare}. `qpipe list` shows the known families.")
     *_, name, unfit = min(ranked)
@@ -80,6 +83,8 @@ def _unknown(config: Json, known: Sequence[Mapping], tensors: dict[str, TensorIn
         return refusal(cause, f"write {declare}.")
     others = sorted(other for count, _, _, other, _ in ranked if not count and other != name)
     cause = f"{cause}. Its tensors fit {name}{f' (and {some_of(others)})' if others else ''}."
+    if any(mapping.name == name and not mapping.shipped for mapping in known):
+        return refusal(cause, f"add {model_type} to the model_types of your mapping {name}.")
     if is_own:  # its class has defaults and code that no key of config.json shows
         return refusal(cause, f"extend {name} in {declare}; qpipe then checks it against transformers.")
     return refusal(cause, f"if it is that family under a new name, add arch={name}; else write {declare}.")

@@ -45,7 +45,7 @@ def make_spec(stored: Json, mapping: Mapping, findings: Findings) -> ModelSpec:
     _check_sizes(values)
     if values["activation"] not in _ACTIVATIONS:
         cause = f"qpipe has no activation {values['activation']!r} (it has {', '.join(_ACTIVATIONS)})."
-        findings.refuse(cause, "check the activation in config.json.")
+        findings.refuse(cause, f"check the activation in config.json, or in the mapping {mapping.name}.")
     values["activation"] = _ACTIVATIONS.get(values["activation"], "")
     modules = {role: name for role, formula in mapping.names.modules.items() if (name := config.value(formula))}
     layers = _layers(config, values, findings)
@@ -61,6 +61,10 @@ def check_mapping(mapping: Mapping) -> None:
         raise refusal(f"the mapping {mapping.name} has no names.", "start it with `defaults: [llama, _self_]`.")
     findings, stacked = Findings(), [role for roles in mapping.names.stacked.values() for role in roles]
     read = [key for formula in formulas_of(mapping) for key in keys_of(formula)]
+    if "{i}" not in mapping.names.block:
+        findings.refuse(
+            f"the mapping {mapping.name} has no {{i}} in names.block.", "put it where the block's number is."
+        )
     for section, used, valid in (
         ("spec", mapping.spec, [*WHOLE_MODEL, *PER_LAYER]),
         ("names.modules", mapping.names.modules, [*END_ROLES, *NORM_ROLES, *LINEAR_ROLES, *EXPERT_ROLES]),

@@ -60,7 +60,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """docs/architectures.md explains the properties."""
+    """docs/new-family.md explains the properties."""
 
     family: str
     transformers_type: str | None

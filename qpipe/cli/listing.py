@@ -21,16 +21,23 @@ def list_command(words: Sequence[str]) -> int:
     if unknown := sorted(set(given) - {"target.device"}):
         raise refusal(f"`qpipe list` does not take {', '.join(unknown)}.", f"run {_USAGE}")
     table = support_table(Catalog(arguments.config_dir), given.get("target.device"))
-    rows: list[Sequence[str]] = [("arch", "model_type", *(f"recipes for {target}" for target in table[0][1]))]
+    # Most families take every recipe that a target has, so those are named once.
+    taken = {target: sorted({name for _, own in table for name in own[target].recipes}) for target in table[0][1]}
+    if not any(taken.values()):
+        raise refusal(f"no target has target.device={given.get('target.device')}.", "try cpu, gpu or npu.")
+    rows: list[Sequence[str]] = [("arch", "model_type", *taken)]
     remarks: dict[tuple[str, str], list[str]] = {}
     for mapping, targets in table:
-        rows.append(
-            (mapping.name, ", ".join(mapping.model_types), *(", ".join(own.recipes) or "-" for own in targets.values()))
-        )
+        cells = [
+            "all" if own.recipes == taken[name] != [] else ", ".join(own.recipes) or "-"
+            for name, own in targets.items()
+        ]
+        cells = ["as its text model"] * len(cells) if mapping.wraps else cells
+        rows.append((mapping.name, ", ".join(mapping.model_types), *cells))
         for target, own in targets.items():
             for remark in own.remarks:
                 remarks.setdefault((target, remark), []).append(mapping.name)
-    terminal.show_families(
-        rows, [f"{', '.join(names)} on {target}: {text}" for (target, text), names in remarks.items()]
-    )
+    lines = [f"all recipes for {target}: {', '.join(names) or 'none'}" for target, names in taken.items()]
+    lines += [f"{', '.join(names)} on {target}: {text}" for (target, text), names in remarks.items()]
+    terminal.show_families(rows, lines)
     return errors.DONE

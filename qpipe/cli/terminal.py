@@ -51,8 +51,9 @@ def show_plan(plan: Plan, estimates: Estimates) -> None:
     spec, settings = plan.spec, plan.settings
     types = "/".join(sorted({info.dtype for info in plan.tensors.used.values()}))
     commit = f" at {plan.source.revision[:12]}" if plan.source.revision else ""
+    family = " ".join(filter(None, [spec.family, str(plan.reading.config.get("architecture") or "")]))
     source = (
-        f"{spec.family}, {spec.num_layers} blocks, {spec.positions} positions, "
+        f"{family}, {spec.num_layers} blocks, {spec.positions} positions, "
         f"{spec.parameters / 1e6:,.1f}M weights in {types}, computed in F32"
     )
     download = f", after a download of {units.size(estimates.download)}" if estimates.download else ""

@@ -80,7 +80,9 @@ class Catalog:
         try:
             return build(Mapping, {**self._extended(name, ()), "name": name, "shipped": _is_shipped(path)}, "arch")
         except Refusal as error:
-            raise Refusal(*(Problem(f"{path}: {item.cause}", item.fix) for item in error.problems)) from None
+            raise Refusal(
+                *(Problem(f"{path}: {item.cause.removeprefix(f'{path} ')}", item.fix) for item in error.problems)
+            ) from None
 
     def _extended(self, name: str, children: tuple[str, ...]) -> Json:
         if name in children:
@@ -89,6 +91,10 @@ class Catalog:
         listed = own.pop("defaults", None) or []
         merged: Json = {}
         for parent in listed if isinstance(listed, list) else [listed]:
+            if parent != "_self_" and parent not in (known := self.options["arch"]):
+                raise refusal(
+                    f"its `defaults` has {parent}, which is no mapping.", f"did you mean {nearest(str(parent), known)}?"
+                )
             if parent != "_self_":
                 merged = merge(merged, self._extended(str(parent), (*children, name)))
         return merge(merged, own)

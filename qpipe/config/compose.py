@@ -26,6 +26,8 @@ def compose(overrides: dict[str, Any], catalog: Catalog, config_name: str = "con
     values = {key: value for key, value in overrides.items() if key not in GROUPS}
     if "model" in groups and _is_location(groups["model"], catalog):
         values = {"model.id": groups.pop("model").replace("${", "\\${"), **values}
+    if "arch" not in groups and config_name == "config" and (keys := [k for k in values if k.startswith("arch.")]):
+        raise refusal(f"{keys[0]} changes a mapping, and none is chosen.", "add arch= with its name: see `qpipe list`.")
     for group, name in list(groups.items()):
         with findings.collect():
             del groups[group]  # a wrong choice falls back to the default, so that the rest is still checked
@@ -109,7 +111,13 @@ def _named(data: Json, chosen: Json) -> Json:
 
 
 def _short_name(location: str) -> str:
-    return re.sub(r"[^\w.+-]+", "_", Path(location).expanduser().resolve().name).strip("._") or "model"
+    path = Path(location).expanduser().resolve()
+    names = (re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", path.name), path.parent.name, path.parent.parent.name)
+    name = next((own for own in names if own != "model"), "model")  # as in outputs/NAME/model/model.gguf
+    return (
+        re.sub(r"[^\w.+-]+", "_", name if path.suffix == ".gguf" or any(path.glob("*.gguf")) else path.name).strip("._")
+        or "model"
+    )
 
 
 def _resolved(data: Json) -> Any:

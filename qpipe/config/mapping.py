@@ -1,4 +1,4 @@
-"""The schema of an architecture mapping: one file in conf/arch/. docs/architectures.md explains every key."""
+"""The schema of an architecture mapping: one file in conf/arch/. docs/new-family.md explains every key."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -32,6 +32,7 @@ class Mapping:
     model_types: tuple[str, ...]
     transformers_type: str | None = None
     config: dict[str, Any] = field(default_factory=dict)  # config.json's keys, with their defaults
+    usual: dict[str, Any] = field(default_factory=dict)  # what released models set otherwise, for `qpipe list`
     aliases: dict[str, str] = field(default_factory=dict)
     inert: tuple[str, ...] = ()
     unsupported: dict[str, str | None] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""What each target does with each family and recipe, found by planning a family's default config."""
+"""What each target does with each family and recipe, found by planning a family's usual config."""
 
 from dataclasses import dataclass
 
@@ -31,7 +31,7 @@ def support_table(catalog: Catalog, device: str | None) -> list[tuple[Mapping, d
 
 def _support(mapping: Mapping, jobs: list[Settings]) -> Support:
     if mapping.wraps:
-        return Support(["as its language model"], ["text-only, with model.text_only=true."])
+        return Support([], ["text-only, with model.text_only=true."])
     recipes, remarks = [], ["text-only, with model.text_only=true."] if mapping.names and mapping.names.vision else []
     for settings in jobs:
         own, general, quant = Findings(), Findings(), settings.quant
@@ -42,10 +42,8 @@ def _support(mapping: Mapping, jobs: list[Settings]) -> Support:
             target.check(None, quant, settings.target.device, general)
             for note in own.notes:
                 general.note(note)
-            target.check(make_spec({}, mapping, Findings()), quant, settings.target.device, own)
-        if general.problems and all("target.device" in problem.cause for problem in general.problems):
-            general.raise_problems()
+            target.check(make_spec(mapping.usual, mapping, Findings()), quant, settings.target.device, own)
         recipes += [] if own.problems else [quant.name]
         remarks += [problem.cause for problem in own.problems if problem not in general.problems]
         remarks += [note for note in own.notes if note not in general.notes]
-    return Support(recipes, list(dict.fromkeys(remarks)))
+    return Support(sorted(recipes), list(dict.fromkeys(remarks)))

@@ -15,7 +15,7 @@ _FUSED = {"qkv": "value", "gate_up": "up"}
 def _known(key: str, name: object) -> str:
     if not isinstance(name, str) or name.lower() not in BLOCK_TYPES:
         cause = f"{key} gives {name!r}, which is not one of: {', '.join(BLOCK_TYPES)}."
-        raise refusal(cause, f"did you mean {nearest(str(name), BLOCK_TYPES)}?")
+        raise refusal(cause, f"did you mean {nearest(str(name), BLOCK_TYPES)}? quant.ignored keeps a layer float.")
     return name.lower()
 
 
@@ -26,7 +26,7 @@ def check_mix(quant: QuantSettings, findings: Findings) -> None:
             findings.refuse(cause, f"choose another recipe, or set quant.bits={bits}.")
     for role, formula in quant.mix.items():
         if role not in ROLES:
-            findings.refuse(f"quant.mix.{role} is not a role.", f"did you mean quant.mix.{nearest(role, ROLES)}?")
+            findings.refuse(f"quant.mix.{role} is not a role.", f"use one of: {', '.join(ROLES)}.")
         with findings.collect():
             if unknown := sorted(set(keys_of(formula)) - set(_KEYS)):
                 findings.refuse(f"quant.mix.{role} reads {unknown[0]}.", f"a formula can read: {', '.join(_KEYS)}.")

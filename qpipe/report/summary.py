@@ -66,6 +66,6 @@ def verdict_problems(report: Json) -> list[Problem]:
     if not quality["passed"] and not (missed and verify["kl"] is None):
         worst = ", ".join(f"{name} ({report['layers'][name]['error']:.2g})" for name in quality["worst_layers"])
         cause = f"the quality gate failed: KL {number(verify['kl'])} is over the limit of {quality['max_kl']:g}."
-        fix = "keep the worst layers float with quant.ignored, use smaller groups or more bits, or raise verify.max_kl."
+        fix = "keep the worst layers float with quant.ignored, use a finer recipe, or raise verify.max_kl."
         problems.append(Problem(cause + (f"\n       The largest relative errors: {worst}." if worst else ""), fix))
     return problems

@@ -31,7 +31,7 @@ def _check_mapping(model: FloatModel, trusted: bool) -> None:
 
     found = compare_maths(model, model.folder if trusted else None)
     if found and not found.passed:
-        fix = "the model has other maths: describe them in a mapping (docs/architectures.md), if its properties can."
+        fix = "the model has other maths: describe them in a mapping (docs/new-family.md), if its properties can."
         raise refusal(f"{found.detail}.", fix)
     if trusted:
         check_against_remote(model.folder)

@@ -115,14 +115,14 @@ def window_period(spec: ModelSpec, architecture: Architecture) -> int | None:
 
 def _misfits(spec: ModelSpec, own: Architecture) -> list[str]:
     traits = _traits(spec)
-    found = [f"{name}={traits[name]}" for name, wanted in own.traits.items() if wanted not in (ANY, traits[name])]
+    found = [name.replace("_", " ") for name, wanted in own.traits.items() if wanted not in (ANY, traits[name])]
     size = spec.hidden_size // spec.num_heads if spec.num_layers == own.wide_at else spec.head_dim
     ropes = [layer.rope for layer in spec.layers if not (own.local_rope and layer.window)]
     local = [layer.rope for layer in spec.layers if own.local_rope and layer.window]
     for holds, what in (
         (
             not all(math.isclose(layer.attention_scale, size**-0.5) for layer in spec.layers),
-            "its own scale of the scores",
+            "the scale of the scores",
         ),
         (any(rope != ropes[0] for rope in ropes), "rope settings that differ between blocks"),
         (any(rope["rope_type"] != "default" for rope in local), "scaled rope in the blocks with a window"),
@@ -146,9 +146,12 @@ def _is_tuned_yarn(rope: dict[str, Any]) -> bool:
 
 
 def architecture_of(spec: ModelSpec) -> Architecture:
-    misfits, best = min(((_misfits(spec, own), own) for own in ARCHITECTURES), key=lambda pair: len(pair[0]))
+    misfits, best = min(
+        ((_misfits(spec, own), own) for own in ARCHITECTURES),
+        key=lambda pair: len(pair[0]) + ("extra norms" in pair[0]),
+    )
     if misfits:
-        nearest = f"the nearest, {best.name}, does not have {', '.join(misfits)}"
+        nearest = f"the nearest, {best.name}, differs in: {', '.join(misfits)}"
         cause = f"llama.cpp has no architecture with this model's maths: {nearest}."
         raise refusal(cause, "use target=openvino.")
     return best
