@@ -44,7 +44,7 @@ def test_shipped_models():
         ("target=openvno", "did you mean target=openvino?"),
         ("model=mistral7", "did you mean model=mistral7b?"),
         ("until=exprot", "did you mean until=export?"),
-        ("quant.bits=-3", "did you mean quant.bits=4?"),
+        ("quant.bits=-3", "did you mean quant.bits=2?"),
         ("quant.ratio=1.5", "quant.ratio=1"),
         ("quant.ratio=nan", "takes a number"),
         ("quant.group_size=big", "takes a whole number"),

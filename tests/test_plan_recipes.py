@@ -13,7 +13,7 @@ from qpipe.plan.keys import stage_inputs
 from qpipe.quantization.grid import BACKUP, Grid
 from qpipe.support import machine
 from tests.models import INDEX, edit_json, make_model
-from tests.running import W8A8, Build, plan_of, refused
+from tests.running import RTN, W8A8, Build, plan_of, refused
 
 ENDS = ("model.embed_tokens", "lm_head")
 
@@ -175,7 +175,7 @@ def test_a_model_larger_than_memory_streams_unless_one_block_cannot_fit(tiny, mo
         file.truncate(8 + len(text) + end)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "free_disk", lambda path: 10**12)
-        assert plan_of(model, "max_memory=1.5GB", "until=export").spec.parameters > 6.9e9
-        assert "until=export" in refused(model, "max_memory=1.5GB")
-        assert "quantize needs about" in refused(model, "max_memory=300MB", "until=export")
-        assert "streaming method" in refused(model, "max_memory=1.5GB", "until=export", "quant.method=nncf")
+        assert plan_of(model, RTN, "max_memory=1.5GB", "until=export").spec.parameters > 6.9e9
+        assert "until=export" in refused(model, RTN, "max_memory=1.5GB")
+        assert "quantize needs about" in refused(model, RTN, "max_memory=300MB", "until=export")
+        assert "use quant.method=rtn" in refused(model, "max_memory=1.5GB", "until=export", "quant.method=nncf")

@@ -75,7 +75,7 @@ def test_an_index_that_disagrees_with_its_shards(model):
     ("name", "cause"),
     [
         ("consolidated.safetensors", "vendor's own layout"),
-        ("model.gguf", "only GGUF files"),
+        ("mmproj.gguf", "no model among its GGUF files"),
         ("adapter_config.json", "no adapter_model.safetensors"),
     ],
 )

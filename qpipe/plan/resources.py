@@ -52,7 +52,7 @@ def _check_memory(plan: Plan, memory: dict[str, float], findings: Findings) -> i
             free, limit_name = limit, "is allowed by max_memory"
     fixes = {
         "calibrate": "lower calib.samples, or use a recipe that needs no data",
-        "quantize": "use a streaming method (any but quant.method=nncf); those need room for one block",
+        "quantize": "use quant.method=rtn, which needs room for only one quantized block",
         "verify": "stop with until=export: running a build takes all of it in memory",
     }
     fixes["benchmark"] = fixes["verify"]

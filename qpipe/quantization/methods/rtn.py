@@ -37,6 +37,8 @@ def cost(spec: ModelSpec, quant: QuantSettings, tokens: int, threads: int) -> Co
 def run(task: Task) -> None:
     from qpipe.arch.finite import not_finite, require_finite
     from qpipe.quantization.allocation import apply_ratio
+    from qpipe.quantization.blocks.rounding import round_to_blocks
+    from qpipe.quantization.importance import without_data
     from qpipe.quantization.rounding import round_to_nearest
 
     grids = apply_ratio(task.model, task.grids, task.options["ratio"], task.threads)
@@ -44,7 +46,11 @@ def run(task: Task) -> None:
     for name, modules in track(left, "quantize"):
         part = Part()
         for module in (module for module in modules if module.name in grids):
-            rounded = round_to_nearest(task.model.rows(module.weight), grids[module.name], task.threads)
+            rows, grid = task.model.rows(module.weight), grids[module.name]
+            if grid.block:
+                rounded = round_to_blocks(rows, grid, task.threads, without_data(task.model, module))
+            else:
+                rounded = round_to_nearest(rows, grid, task.threads)
             if not rounded.is_finite:
                 raise not_finite([module.weight])
             part.add(module, rounded.weight, rounded.error)

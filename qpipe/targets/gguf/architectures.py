@@ -148,7 +148,7 @@ def _is_tuned_yarn(rope: dict[str, Any]) -> bool:
 def architecture_of(spec: ModelSpec) -> Architecture:
     misfits, best = min(
         ((_misfits(spec, own), own) for own in ARCHITECTURES),
-        key=lambda pair: len(pair[0]) + ("extra norms" in pair[0]),
+        key=lambda pair: len(pair[0]) + 2 * ("extra norms" in pair[0]),
     )
     if misfits:
         nearest = f"the nearest, {best.name}, differs in: {', '.join(misfits)}"

@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from qpipe.arch.spec import ModelSpec
-from qpipe.checkpoint.tensors import Array, map_file
+from qpipe.checkpoint.tensors import map_file
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings, failure
+from qpipe.quantization.importance import damped, without_data
 from qpipe.quantization.methods import TOKENS_FILE, Cost, Needs, Task, rtn
 from qpipe.quantization.store import Part
 from qpipe.support.files import Json
@@ -17,7 +18,6 @@ from qpipe.support.progress import track
 from qpipe.targets.gguf.imatrix import read_imatrix
 
 LIBRARIES = ("numba",)
-_DAMPING = 0.1  # of the median input: one that the text never excites still counts
 
 
 def check(quant: QuantSettings, findings: Findings) -> None:
@@ -38,11 +38,6 @@ def cost(spec: ModelSpec, quant: QuantSettings, tokens: int, threads: int) -> Co
     return rtn.cost(spec, replace(quant, ratio=1), tokens, threads)
 
 
-def _damped(importance: Array) -> Array:
-    live = importance[importance > 0].astype(np.float64)
-    return (importance + _DAMPING * np.median(live)) / live.max() if len(live) else np.ones_like(importance)
-
-
 def run(task: Task) -> None:
     from qpipe.arch.finite import require_finite
     from qpipe.quantization.blocks.rounding import round_to_blocks
@@ -60,7 +55,7 @@ def run(task: Task) -> None:
         measured = {key: rows[2] for key, rows in map_file(statistics).items()} if statistics.exists() else given
         for module in (module for module in modules if module.name in task.grids):
             own = measured.get(module.name)
-            costs = None if own is None else _damped(own)
+            costs = without_data(model, module) if own is None else damped(own)
             rounded = round_to_blocks(model.rows(module.weight), task.grids[module.name], task.threads, costs)
             part.add(module, rounded.weight, rounded.error, **({} if own is None else {"windows": list(windows)}))
             part.tensors |= {} if own is None else {f"{module.name}.importance": own.astype(np.float32)}
