@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import openvino as ov
 import pytest
 
 from qpipe.calibration.windows import cut_windows
@@ -103,6 +104,17 @@ def test_an_expert_that_gets_no_token_is_quantized_and_reported(words, tmp_path)
     assert "never picked their expert" in solver_notes(layers)[0]
     assert not any(name.endswith(".gate") for name in layers)
     assert build.verify()["passed"]
+
+
+def test_a_model_that_bf16_ruins_passes_with_the_setting_that_it_needs(tmp_path):
+    model = new_model("gpt_neox")
+    for layer in model.gpt_neox.layers:  # as in Pythia: huge keys, whose common part cancels in the softmax
+        layer.attention.query_key_value.weight.data *= 2
+        layer.attention.query_key_value.bias.data.view(4, 3, 16)[:, 1, 4:] += 600
+    verdict = Build(saved(model, tmp_path / "m"), "quant=none").verify()
+    assert verdict["passed"], failed_checks(verdict)
+    is_narrow = ov.Core().get_property("CPU", "INFERENCE_PRECISION_HINT") != ov.Type.f32
+    assert ("required_properties" in verdict) == is_narrow == ("INFERENCE_PRECISION_HINT" in str(verdict["notes"]))
 
 
 def test_stacked_experts_and_threads_give_the_same_bytes(tmp_path):

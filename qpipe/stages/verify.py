@@ -83,6 +83,6 @@ def run(stage: Stage) -> None:
         "quality": {"passed": good, "max_kl": inputs["max_kl"], "worst_layers": worst},
         "text": {**windows.facts, "files": inputs["text"]["files"], "calibration_overlap": round(overlap, 4)},
         **outcome.facts,
-        "notes": notes,
+        "notes": notes + outcome.facts.get("notes", []),
     }
     write_json(stage.out / "verify.json", verdict)
