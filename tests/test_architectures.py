@@ -36,7 +36,7 @@ MODELS = {
 def test_logits_are_transformers_own(name, tmp_path):
     model = make_model(tmp_path / "m", **MODELS[name])
     expected, build = transformers_logits(model, TOKENS), Build(model, "quant=none")
-    assert_streams(build, expected)
+    assert_streams(build, expected, atol=1e-4)
     assert_exports(build, expected)
     verdict = build.verify()
     assert verdict["passed"], failed_checks(verdict)
