@@ -112,5 +112,6 @@ def gguf_scale(options: argparse.Namespace, work: Path) -> None:
         source = write_mistral_shape(work / f"mistral-{layers}", layers, folder_of("smollm2_135m"))
         floats, converting = _convert(source, "bf16", work)
         file, usage = _quantize(floats, "q4_k_m")
+        floats.unlink()  # as large as the source
         built = build_with_qpipe(source, work / "qpipe", "target=gguf", "quant=q4_k_m", "quant.method=rtn")
         _show({"layers": layers}, _row(built.folder / "model.gguf", built.usage), _row(file, converting, usage))

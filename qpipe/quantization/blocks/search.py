@@ -55,6 +55,12 @@ def _half(value: np.float32) -> np.float32:
     return np.copysign(tiny if size < np.float32(2.0**-14) else wide - (wide - size), value)
 
 
+@numba.njit(nogil=True, cache=True, inline="always")
+def _missed(above: np.float32, span: np.float32) -> np.float32:
+    miss = above - min(max(np.rint(above), np.float32(0)), span)
+    return miss * miss
+
+
 @numba.njit(nogil=True, cache=True, fastmath={"nnan", "ninf", "nsz"})
 def _ends(values: Array) -> tuple[np.float32, np.float32]:
     low = high = values[0]
@@ -113,6 +119,30 @@ def _candidates(weights: Array, limits: Array, tries: Array, fitted: Array, foun
             offsets[:] = 0
 
 
+@numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "nnan", "ninf", "nsz"})
+def _plain_losses(weights: Array, importance: Array, scales: Array, lowest: Array, steps: int, losses: Array) -> None:
+    """`step` for even levels and no feedback. Columns are then independent, so a row's sums stay in registers."""
+    inverse, low = np.empty(CANDIDATES, np.float32), np.empty(CANDIDATES, np.float32)
+    loss, span = np.empty(CANDIDATES, np.float32), np.float32(steps)
+    for row in range(len(weights)):
+        for k in range(CANDIDATES):
+            inverse[k], low[k], loss[k] = np.float32(1) / scales[row, k], lowest[row, k], 0
+        for column in range(0, weights.shape[1], 4):
+            a, b, c, d = (
+                weights[row, column],
+                weights[row, column + 1],
+                weights[row, column + 2],
+                weights[row, column + 3],
+            )
+            p, q, r, s = importance[column], importance[column + 1], importance[column + 2], importance[column + 3]
+            for k in range(CANDIDATES):
+                first = p * _missed(a * inverse[k] - low[k], span) + q * _missed(b * inverse[k] - low[k], span)
+                second = r * _missed(c * inverse[k] - low[k], span) + s * _missed(d * inverse[k] - low[k], span)
+                loss[k] += first + second
+        for k in range(CANDIDATES):
+            losses[row, k] = loss[k] * scales[row, k] * scales[row, k]
+
+
 @numba.njit(nogil=True, cache=True, error_model="numpy")
 def choose(
     weights: Array, feedback: Array, importance: Array, limits: Array, tries: Array, table: Array, fitted: Array
@@ -121,10 +151,14 @@ def choose(
     found, span = np.empty((4, len(weights), tries.shape[1]), np.float32), int(limits[1] - limits[0])
     losses = np.zeros(found.shape[1:], np.float32)
     _candidates(weights, limits, tries, fitted, found)
-    if tries.shape[1] > 1:
+    if tries.shape[1] == CANDIDATES and not (feedback.size or table.size):
+        _plain_losses(weights, importance, found[SCALE], found[LOWEST], span, losses)
+    elif tries.shape[1] > 1:
         step(weights, feedback, importance, found[SCALE], found[LOWEST], span, table, losses, losses[:0])
     for row in range(len(weights)):
-        best = np.argmin(losses[row])
+        best, least = 0, losses[row, 0]
+        for k in range(1, losses.shape[1]):
+            best, least = (k, losses[row, k]) if losses[row, k] < least else (best, least)
         for parameter in range(4):
             fitted[row, parameter] = found[parameter, row, best]
 
@@ -150,6 +184,30 @@ def code(
     return codes, levels, losses
 
 
+@numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "nnan", "ninf", "nsz"})
+def _nearest(row: Array, fitted: Array, span: np.float32, table: Array, codes: Array) -> tuple[float, float]:
+    """Fills in a row's codes, and returns its squared error and squared size."""
+    scales, lows, group = np.empty_like(row), np.empty_like(row), np.uint64(len(row) // len(fitted))
+    for number in range(len(fitted)):
+        scale, low, start = fitted[number, SCALE], fitted[number, LOWEST], np.uint64(number) * group
+        for column in range(group):
+            scales[start + column], lows[start + column] = scale, low
+    above, levels = row / scales, np.empty_like(row)
+    for column in range(len(row)):
+        whole = np.float32(0) if table.size else min(max(np.rint(above[column] - lows[column]), np.float32(0)), span)
+        codes[column], levels[column] = np.int32(whole), lows[column] + whole
+    for entry in range(1, table.size):
+        upper, middle = table[entry], (table[entry - 1] + table[entry]) * np.float32(0.5)
+        for column in range(len(row)):
+            codes[column] += above[column] > middle
+            levels[column] = upper if above[column] > middle else levels[column]
+    error = size = 0.0
+    for column in range(len(row)):
+        miss, value = np.float64(row[column] - levels[column] * scales[column]), np.float64(row[column])
+        error, size = error + miss * miss, size + value * value
+    return error, size
+
+
 @numba.njit(nogil=True, cache=True, error_model="numpy")
 def round_rows(
     weights: Array, group: int, importance: Array, limits: Array, tries: Array, table: Array
@@ -158,19 +216,18 @@ def round_rows(
     rows, inputs = weights.shape
     codes, fitted = np.empty((rows, inputs), np.uint8), np.zeros((rows, inputs // group, 6), np.float32)
     sums, nothing = np.zeros((rows, 2)), np.empty((0, 0), np.float32)
+    own, chosen, span = np.empty((rows, group), np.float32), np.empty((rows, 6), np.float32), limits[1] - limits[0]
     frame(weights, group, limits, fitted)
     for number in range(inputs // group):
-        columns = slice(number * group, (number + 1) * group)
-        own, chosen = weights[:, columns].copy(), fitted[:, number].copy()
-        choose(own, nothing, importance[columns], limits, tries, table, chosen)
-        found, values, _ = code(own, nothing, importance[columns], limits, table, chosen)
+        start = np.uint64(number * group)
         for row in range(rows):
-            error = size = 0.0
-            for column in range(group):
-                codes[row, number * group + column] = np.int32(found[row, column])
-                error += np.float64(own[row, column] - values[row, column]) ** 2
-                size += np.float64(own[row, column]) ** 2
-            sums[row, 0], sums[row, 1] = sums[row, 0] + error, sums[row, 1] + size
+            for column in range(np.uint64(group)):
+                own[row, column] = weights[row, start + column]
+            chosen[row, D], chosen[row, M] = fitted[row, number, D], fitted[row, number, M]
+        choose(own, nothing, importance[number * group : (number + 1) * group], limits, tries, table, chosen)
+        for row in range(rows):
             for parameter in range(4):
                 fitted[row, number, parameter] = chosen[row, parameter]
+    for row in range(rows):
+        sums[row, 0], sums[row, 1] = _nearest(weights[row], fitted[row], span, table, codes[row])
     return codes, fitted, sums
