@@ -42,10 +42,10 @@ def build_with_qpipe(source: Path, folder: Path, *words: str) -> Built:
     return Built(folder / "build" / "model", usage)
 
 
-def build_with_script(peer: str, folder: Path, work: Path, *arguments: str | Path) -> Built:
+def build_with_script(peer: str, folder: Path, work: Path, *arguments: str | Path, variant: str = "") -> Built:
     """Through the peer's script in peers/, whose last argument is the output."""
     shutil.rmtree(folder, ignore_errors=True)
-    script = PEERS / f"run_{peer.removesuffix('-intel').replace('-', '_')}.py"
+    script = PEERS / f"run_{peer.removesuffix('-intel').replace('-', '_')}{variant}.py"
     command = [peer_programs(peer, work) / "python", script, *arguments, folder / "build"]
     usage = measure([str(word) for word in command], folder)
     return Built(next((folder / "build").rglob("config.json")).parent, usage)  # AutoRound adds a folder

@@ -75,7 +75,7 @@ class Build:
 
     @property
     def model(self):
-        return QuantizedModel(self.stage("load").model(), self.root / "quantize")
+        return QuantizedModel(self.stage("load").model(), self.root / "quantize", self.plan.target.FLOAT_ENDS)
 
     @property
     def weights(self):

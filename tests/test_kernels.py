@@ -57,7 +57,10 @@ def test_every_kernel_equals_its_reference_in_the_interpreter():
     "check", [*checks.matmul_checks(), *solver_checks()] if GPU else [], ids=lambda check: check.name
 )
 def test_every_kernel_equals_its_reference_on_the_gpu(check):
-    assert checks.run_checks([check])
+    try:
+        assert check.run() is None
+    except checks.OutOfResources:
+        pytest.skip("its tile needs more shared memory than this GPU has")
 
 
 @pytest.mark.parametrize("found", [[1.0, 2.1], [1.0, float("nan")], [[1.0, 2.0]]])

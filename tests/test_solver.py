@@ -1,5 +1,8 @@
 """The calibrated methods on whole models."""
 
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -242,6 +245,27 @@ def test_unusable_weights_are_refused_by_name_before_any_block(model, monkeypatc
     with pytest.raises(Exception, match=expected) as caught:
         quantized(model)
     assert "model.layers.1.mlp.down_proj.weight" in str(caught.value)
+
+
+IN_THE_INTERPRETER = """
+import torch
+from qpipe.kernels.solver_step import solver_step
+from qpipe.quantization.grid import Grid
+from qpipe.quantization.solver import coding, factor, uniform, workers
+torch.manual_seed(0)
+inputs, weights = torch.randn(256, 24) @ torch.randn(24, 64) + torch.randn(256, 64), torch.randn(6, 64)
+with workers.open_workers(1, gpu=False) as pool:
+    found = factor.factorize(inputs.T @ inputs, factor.coding_order((inputs**2).sum(0), 32), 0.05, pool)
+def solved():
+    return coding.Schedule(found, 32).code(weights, None, uniform.UniformCoder(Grid(4, False, 32), 16))
+on_cpu, uniform.step = solved(), solver_step
+by_kernel = solved()
+assert (by_kernel.codes == on_cpu.codes).float().mean() > 0.95 and abs(by_kernel.loss / on_cpu.loss - 1) < 0.02
+"""
+
+
+def test_a_matrix_is_solved_alike_through_the_kernel():
+    subprocess.run([sys.executable, "-c", IN_THE_INTERPRETER], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
 def test_the_plan_finds_the_gpu_that_torch_finds(tiny):

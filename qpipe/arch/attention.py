@@ -1,5 +1,7 @@
 """One block's attention over one window, in torch: positions, the mask and the scores."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
@@ -18,6 +20,7 @@ class Attention:
             inverse = rope.inverse if rope.long_inverse is None or length <= rope.switch_at else rope.long_inverse
             angles = positions[:, None] * torch.tensor(inverse, dtype=torch.float32).repeat(2)
             self._cos, self._sin = ((wave * rope.gain).to(device) for wave in (angles.cos(), angles.sin()))
+        self.cached: Callable[[str, Tensor], Tensor] = lambda _, heads: heads  # "k" or "v", as a KV cache gives it back
         self._mask: Tensor | None = None  # plain causal
         if (layer.window or length) < length or spec.attention_cap or spec.positions == "alibi":
             behind = (positions[:, None] - positions)[None, None]
@@ -36,7 +39,7 @@ class Attention:
         """[tokens, heads, size] each -> [tokens, heads * size]"""
         length, cap = len(query), self._spec.attention_cap
         query, key, value = (part.transpose(0, 1)[None] for part in (query, key, value))
-        query, key = self._rotated(query), self._rotated(key)
+        query, key, value = self._rotated(query), self.cached("k", self._rotated(key)), self.cached("v", value)
         mask = None if self._mask is None else self._mask[..., :length, :length]
         if cap and mask is not None:
             key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))

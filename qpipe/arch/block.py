@@ -15,7 +15,7 @@ from qpipe.arch.wiring import Branch, Step
 Function = Callable[[Tensor], Tensor]
 Load = Callable[[str], Tensor]
 
-_ACTIVATIONS: dict[str, Function] = {
+ACTIVATIONS: dict[str, Function] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
@@ -33,7 +33,7 @@ def make_norm(spec: ModelSpec, module: Module, load: Load) -> Function:
 class Block:
     def __init__(self, spec: ModelSpec, index: int, load: Load, length: int, device: torch.device | str) -> None:
         self._spec, self.steps, modules = spec, spec.steps(index), spec.block(index)
-        self._attention = Attention(spec, spec.layers[index], length, device)
+        self.attention = Attention(spec, spec.layers[index], length, device)
         self.norms = {role: make_norm(spec, module, load) for role, module in modules.items() if not module.is_matrix}
         self.linears = {
             role: Linear(load(module.weight), load(module.bias) if module.has_bias else None)
@@ -55,11 +55,11 @@ class Block:
         """The inputs of a branch's writer."""
         parts = tuple(self.linears[role](normed) for role in branch.readers)
         if branch.attends:
-            parts = self._attention.split(parts[0]) if len(parts) == 1 else parts
+            parts = self.attention.split(parts[0]) if len(parts) == 1 else parts
             query, key, value = (part.unflatten(1, (-1, self._spec.head_dim)) for part in parts)
-            return self._attention(self._normed("query_norm", query), self._normed("key_norm", key), value)
+            return self.attention(self._normed("query_norm", query), self._normed("key_norm", key), value)
         parts = parts[0].chunk(2, 1) if branch.readers == ("gate_up",) else parts
-        active = _ACTIVATIONS[self._spec.activation](parts[0])
+        active = ACTIVATIONS[self._spec.activation](parts[0])
         return active * parts[1] if len(parts) == 2 else active
 
     def write(self, branch: Branch, inner: Tensor) -> Tensor:

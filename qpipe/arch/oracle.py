@@ -48,7 +48,7 @@ def compare_maths(model: FloatModel, remote_code: Path | None = None) -> Compari
     picks = random.integers(len(words), size=min(TOKENS, spec.max_positions))
     name = "the checkpoint's own code" if remote_code else f"transformers' {kind}"
     try:
-        with _without_weights():
+        with without_weights():
             theirs = _remote(remote_code) if remote_code else _native(model, str(kind))
         _fill_on_demand(theirs.eval(), model, words)
         expected = theirs(input_ids=torch.tensor(picks)[None], use_cache=False)[0][0]
@@ -85,7 +85,7 @@ def _remote(folder: Path) -> Any:
 
 
 @contextmanager
-def _without_weights() -> Iterator[None]:
+def without_weights() -> Iterator[None]:
     """Parameters go to the meta device. Buffers stay real: the class computes them."""
 
     def emptied(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:

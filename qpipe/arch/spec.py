@@ -185,6 +185,15 @@ class ModelSpec:
     def input_sets(self, index: int) -> list[tuple[str, ...]]:
         return wiring.input_sets(self.steps(index))
 
+    def fused_with(self, module: Module) -> list[Module]:
+        """The layers of a block that have the same inputs as this one, itself included."""
+        return self._fused[module.name]
+
+    @cached_property
+    def _fused(self) -> dict[str, list[Module]]:
+        sets = [[self.block(i)[role] for role in roles] for i in range(self.num_layers) for roles in self.input_sets(i)]
+        return {module.name: modules for modules in sets for module in modules}
+
     def feeds(self, index: int) -> dict[str, tuple[str, ...]]:
         is_gated = not {"gate", "gate_up"}.isdisjoint(self.block(index))
         return wiring.feeds(self.steps(index), is_gated or self.activation == "relu")
@@ -195,14 +204,18 @@ class ModelSpec:
         heads = {"q": self.num_heads, "k": self.num_kv_heads, "v": self.num_kv_heads}
         return {part: heads[part] * self.head_dim // self.qkv_groups for part in self.qkv_order}
 
+    def qkv_rows(self, part: str) -> Array:
+        """The rows of a fused projection that are `q`, `k` or `v`, head by head."""
+        parts = np.repeat(list(self.qkv_widths), list(self.qkv_widths.values()))
+        return np.flatnonzero(np.tile(parts, self.qkv_groups) == part)
+
     def producing_rows(self, producer: Module) -> Array:
         """For each input channel of the layers that a module feeds, the row of the module that it comes from."""
-        rows = np.arange(producer.shape[0])
+        rows: Array = np.arange(producer.shape[0])
         if producer.role == "gate_up":
             return rows[len(rows) // 2 :]
         if producer.role == "qkv":
-            parts = np.repeat(list(self.qkv_widths), list(self.qkv_widths.values()))
-            rows = rows[np.tile(parts, self.qkv_groups) == "v"]
+            rows = self.qkv_rows("v")
         if producer.role in ("qkv", "value"):  # the query heads of a group read the same value head
             return rows.reshape(-1, self.head_dim).repeat(self.num_heads // self.num_kv_heads, axis=0).reshape(-1)
         return rows

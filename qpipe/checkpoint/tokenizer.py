@@ -47,7 +47,7 @@ def _token_ids(parsed: dict[str, Json]) -> dict[str, int]:
     return tokens | {token["content"]: int(id_) for id_, token in added.items()} | parsed.get("added_tokens.json", {})
 
 
-def _is_remote(folder: Path) -> bool:
+def has_remote_tokenizer(folder: Path) -> bool:
     path = folder / "tokenizer_config.json"
     classes = read_json(path).get("auto_map") if path.exists() else None
     return (
@@ -58,7 +58,7 @@ def _is_remote(folder: Path) -> bool:
 
 def check_against_remote(folder: Path) -> None:
     """Runs the checkpoint's own tokenizer, if it has one. Only for a folder whose code the user has chosen to trust."""
-    if not _is_remote(folder):
+    if not has_remote_tokenizer(folder):
         return
     from transformers import AutoTokenizer
 
@@ -79,7 +79,7 @@ def load_tokenizer(folder: Path) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        if _is_remote(folder):
+        if has_remote_tokenizer(folder):
             from qpipe.checkpoint.vocabularies import standard_tokenizer
 
             tokenizer = standard_tokenizer(folder)

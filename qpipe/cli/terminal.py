@@ -97,6 +97,8 @@ def _precisions(plan: Plan) -> list[str]:
             label = f"{units.size(plan.budget.size)}, mixed by sensitivity"
         if grid and in_block and quant.activation_bits:
             label += f", int{quant.activation_bits} inputs"
+        if grid and grid.fp8:
+            label += ", fp8 inputs"
         groups.setdefault(label, []).append(module)
     lines, spec = [], plan.spec
     totals = Counter(module.kind for module in spec.matrices() if module.role not in END_ROLES)
@@ -108,7 +110,7 @@ def _precisions(plan: Plan) -> list[str]:
             names = [f"{name} (also the head)" if name == spec.embedding.name else name for name in names]
         every = "every " + ", ".join(_short_name(spec, kind) for kind in everywhere) if everywhere else ""
         lines.append(f"{label}: {'; '.join(filter(None, [every, some_of(names, 4)]))}")
-    return lines
+    return lines + ([f"{quant.kv_cache}: the KV cache"] if quant.kv_cache else [])
 
 
 def _short_name(spec: ModelSpec, role: str) -> str:

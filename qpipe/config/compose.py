@@ -2,11 +2,14 @@
 
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -24,6 +27,8 @@ def compose(overrides: dict[str, Any], catalog: Catalog, config_name: str = "con
     findings = Findings()
     groups = {key: value for key, value in overrides.items() if key in GROUPS and value is not None}
     values = {key: value for key, value in overrides.items() if key not in GROUPS}
+    if wrong := [key for key, value in groups.items() if not isinstance(value, str)]:
+        raise refusal(f"{wrong[0]}={groups[wrong[0]]!r} is not a name.", "give one option's name.")
     if "model" in groups and _is_location(groups["model"], catalog):
         values = {"model.id": groups.pop("model").replace("${", "\\${"), **values}
     if "arch" not in groups and config_name == "config" and (keys := [k for k in values if k.startswith("arch.")]):
@@ -35,7 +40,8 @@ def compose(overrides: dict[str, Any], catalog: Catalog, config_name: str = "con
             groups[group] = name
     with findings.collect():
         catalog.find("", config_name)
-        data, chosen = _hydra(groups, catalog, config_name)
+        with own_hydra():
+            data, chosen = _hydra(groups, catalog, config_name)
         for key, value in values.items():
             for part in reversed(key.split(".")):
                 value = {part: value}
@@ -65,13 +71,24 @@ def _check_choice(group: str, name: str, catalog: Catalog) -> None:
     catalog.find(group, name)
 
 
+@contextmanager
+def own_hydra() -> Iterator[None]:
+    """The program that calls qpipe may be a Hydra application itself: its state is put back afterwards."""
+    store, running = ConfigStore.instance(), GlobalHydra.instance()
+    repo, theirs = store.repo, running.hydra
+    store.repo, running.hydra = {name: own for name, own in repo.items() if name.startswith(("hydra", "_dummy"))}, None
+    try:
+        yield
+    finally:
+        ConfigStore.instance().repo = repo | {"hydra": ConfigStore.instance().repo.get("hydra", {})}
+        GlobalHydra.instance().hydra = theirs
+
+
 def _hydra(groups: dict[str, str], catalog: Catalog, config_name: str) -> tuple[Json, Json]:
     """The composed config, not yet resolved, and the option that each group took."""
     # The files reach Hydra through its store, as it reads only UTF-8 files named *.yaml and reports no file names.
     store, unreadable = ConfigStore.instance(), {}
     for group, options in catalog.options.items():
-        if group:
-            store.repo.pop(group, None)
         if group == "arch" and config_name == "config" and "arch" not in groups:  # the plan reads these for itself
             options = {"auto": options["auto"]}
         for name, path in options.items():

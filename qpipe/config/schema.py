@@ -64,6 +64,8 @@ class QuantSettings:
     block: str | None = setting(None, "one of GGUF's block types, such as q4_k; null: uniform groups")
     mix: dict[str, str | None] = field(default_factory=dict, metadata={"help": "another block type, by role"})
     imatrix: str | None = setting(None, "an importance matrix in llama.cpp's format, in place of calibration")
+    fp8: bool = setting(False, "E4M3 weights and inputs, with one scale a tensor")
+    kv_cache: str | None = setting(None, "measure scales for an 8-bit KV cache", choices=("fp8", "int8"))
     symmetric: bool = setting(False, "no zero points")
     group_size: int | None = setting(None, "inputs that share a scale; -1: a whole row; null: 128 or what fits", low=-1)
     ratio: float = setting(1.0, "share of the weights at 4 bits; the rest get 8", low=0, high=1)
@@ -83,6 +85,11 @@ class QuantSettings:
     def has_budget(self) -> bool:
         return self.bits_per_weight is not None or self.max_size is not None
 
+    @property
+    def has_ranges(self) -> bool:
+        """Whether the quantized model's activations are measured, for static scales."""
+        return self.fp8 or self.kv_cache is not None
+
 
 @dataclass(frozen=True)
 class CalibSettings:
@@ -95,9 +102,13 @@ class CalibSettings:
 class TargetSettings:
     format: str = setting(MISSING, "the package that writes and runs the build")
     name: str = setting("", "the target's name in the output folder and the report")
-    device: str = setting("cpu", "the hardware that will run the build: cpu, gpu or npu")
+    device: str = setting("cpu", "the hardware that will run the build: cpu, gpu, npu, or for TensorRT-LLM h100...")
     split_size: str | None = setting(None, "the largest file of a split GGUF, such as 4GB")
     save_imatrix: bool = setting(False, "write quant.method=imatrix's matrix beside the GGUF")
+    gptq_v2: bool = setting(False, "store GPTQ's zero points in its second format")
+    layout: str = setting("unified", "TensorRT-LLM's kind of checkpoint", choices=("unified", "classic"))
+    tp: int = setting(1, "TensorRT-LLM's tensor-parallel ranks", low=1, high=128)
+    pp: int = setting(1, "TensorRT-LLM's pipeline stages", low=1, high=128)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from qpipe.report.folder import FORMAT_VERSION, MODEL, PRODUCER
 from qpipe.report.solver import solver_notes
 from qpipe.support import machine
 from qpipe.support.files import Json, read_json
+from qpipe.targets import load_target
 
 UNVERIFIED = {"status": "unverified", "passed": None, "kl": None, "runtime": None}
 
@@ -39,7 +40,8 @@ def collect_report(job: JobFolder, seconds: dict[str, float]) -> Json:
         return {key: value for key, value in result.items() if key != "format_version"}
 
     calibration, verify = stored("calibrate", "calibration.json"), stored("verify", "verify.json")
-    layers = read_layers(job.output("quantize")) if "quantize" in seconds else {}
+    float_ends = load_target(settings["target"]["format"]).FLOAT_ENDS
+    layers = read_layers(job.output("quantize"), float_ends) if "quantize" in seconds else {}
     notes = [
         *facts["notes"],
         *(f"calibration: {note}" for note in calibration.pop("notes", [])),
@@ -49,10 +51,15 @@ def collect_report(job: JobFolder, seconds: dict[str, float]) -> Json:
     if calibration.get("tokens"):
         calibration |= {"source": settings["calib"]["source"], "files": inputs["calibrate"]["text"]["files"]}
     if verify:
-        verify = {"status": "passed" if verify["passed"] else "failed", **verify}
+        verify = {
+            "status": ("emulated" if verify["emulated"] else "passed") if verify["passed"] else "failed",
+            **verify,
+        }
         verify["text"]["source"] = settings["verify"]["source"]
-        if not verify["ran_on_target_device"]:
-            notes.append(f"this machine has no {settings['target']['device']}: the build ran on the CPU only.")
+        if not (verify["ran_on_target_device"] or verify["emulated"]):
+            notes.append(
+                f"the build ran on this machine's {verify['device'].upper()}, not on {settings['target']['device']}."
+            )
     files = {
         name.removeprefix(f"{MODEL}/"): {"bytes": (job.output("export") / name).stat().st_size, "md5": value}
         for name, value in (listed_hashes(job.output("export")) if "export" in seconds else {}).items()

@@ -17,7 +17,7 @@ def execute(plan: Plan) -> Json:
     from qpipe.executor.dvc_job import DvcJob  # importing DVC takes a second, which `until=plan` is spared
 
     seconds: dict[str, float] = {}
-    first_slow = "calibrate" if plan.method.needs(plan.settings.quant) == "statistics" else "quantize"
+    first_slow = "calibrate" if plan.needs == "statistics" else "quantize"
     with new_job() as job, preflight.started(plan, job) as tried:
         start = time.monotonic()  # fetching and hashing the source count as loading it
         marks = finished_marks(write_job(plan, plan.settings.stages, job, tried))

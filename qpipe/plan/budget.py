@@ -53,5 +53,5 @@ def plan_budget(
     elif total > fixed + most:
         findings.note(f"{asked} has room for 8 bits in every layer, which is the most that a budget gives.")
     elif quant.max_size:
-        findings.note(f"{asked} keeps {units.size(other_bytes)} for the graph and the tokenizer.")
+        findings.note(f"{asked} keeps {units.size(other_bytes)} for what is not weights.")
     return Budget(min(int(total) - fixed, most), choices)

@@ -1,5 +1,7 @@
 """Size, time and memory from the shapes. The rates were measured on two cores of a server."""
 
+from dataclasses import replace
+
 from qpipe.arch.model import float_size
 from qpipe.plan.types import Plan
 from qpipe.quantization.grid import BACKUP
@@ -39,7 +41,7 @@ def stage_costs(plan: Plan) -> dict[str, Cost]:
         return 16 * length * (spec.intermediate_size + 2 * spec.hidden_size)
 
     calibrate, tokens = Cost(0.5, 0.1e9), plan.calibration.tokens if plan.calibration else 0
-    if plan.calibration and plan.method.needs(quant) == "statistics":
+    if plan.calibration and plan.needs == "statistics":
         memory = (
             _TORCH_MEMORY + block + 4 * tokens * spec.hidden_size + plan.threads * activations(plan.calibration.length)
         )
@@ -49,14 +51,21 @@ def stage_costs(plan: Plan) -> dict[str, Cost]:
     logits = 4 * scoring.length * spec.vocab_size
     passes = 2 * scoring.tokens + (6 if quant.activation_bits else 3) * scoring.length + 900
     timed = timing.runs + 1
+    quantize = plan.method.cost(spec, quant, tokens, plan.threads)
+    if quant.has_ranges:
+        memory = max(quantize.memory, _TORCH_MEMORY + block + 4 * tokens * spec.hidden_size)
+        quantize = replace(quantize, seconds=quantize.seconds + 1.2 * tokens * a_token, memory=memory)
     return {
         "load": Cost(1.5 + sum(plan.weight_files.values()) / (_HASHED_A_SECOND * min(plan.threads, 4)), 0.2e9),
         "calibrate": calibrate,
-        "quantize": plan.method.cost(spec, quant, tokens, plan.threads),
+        "quantize": quantize,
         "export": Cost(2 + size / _WRITTEN_A_SECOND, _TORCH_MEMORY),
         "verify": Cost(
-            15 + spec.num_layers * 0.4 + passes * a_token + 100 * decoding,
-            _TORCH_MEMORY + max(block, 1.4 * size) + 8 * logits + activations(scoring.length),
+            15 + spec.num_layers * 0.4 + passes * a_token + 100 * decoding + 12 * 1e-9 * spec.parameters,
+            _TORCH_MEMORY
+            + max(block, plan.target.running_memory(spec, size))
+            + 8 * logits
+            + activations(scoring.length),
         ),
         "benchmark": Cost(
             3 + spec.num_layers * 0.1 + timed * (timing.prompt_tokens * a_token + 2 * timing.new_tokens * decoding),

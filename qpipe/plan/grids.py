@@ -9,7 +9,7 @@ from qpipe.arch.wiring import FLOAT_ROLES
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings, nearest, some_of
 from qpipe.plan.mixes import mixed_grids
-from qpipe.quantization.grid import PER_ROW, Grid
+from qpipe.quantization.grid import FP8, PER_ROW, Grid
 
 DEFAULT_GROUP_SIZES = (128, 64, 32, 16, 8, PER_ROW)  # the first that fits; runtimes are fastest on powers of two
 
@@ -22,6 +22,8 @@ def assign_grids(spec: ModelSpec, quant: QuantSettings, backup: Grid, findings: 
     kept = [module for module in spec.matrices() if module.name not in ignored and module.role not in FLOAT_ROLES]
     if quant.block:
         return mixed_grids(spec, quant, kept, findings)
+    if quant.fp8:
+        return {module.name: FP8 for module in kept}
     if quant.bits == 8:
         return {module.name: Grid(8, quant.symmetric) for module in kept}
     everywhere = quant.all_layers or quant.has_budget
@@ -29,6 +31,18 @@ def assign_grids(spec: ModelSpec, quant: QuantSettings, backup: Grid, findings: 
     asked = quant.group_size or (PER_ROW if quant.has_budget else None)
     grid = Grid(quant.bits, quant.symmetric, _group_size(low, asked, findings))
     return {module.name: backup for module in kept} | {module.name: grid for module in low}
+
+
+def split_ends(
+    spec: ModelSpec, quant: QuantSettings, grids: dict[str, Grid]
+) -> tuple[dict[str, Grid], dict[str, Grid]]:
+    """For a target that keeps the embedding and the head float: its grids, and those that are solved anyway.
+
+    Solving them costs little, and makes the quantize stage the very one of a target that stores them.
+    """
+    ends = {name: grids[name] for name in (spec.embedding.name, spec.head.name) if name in grids}
+    is_shared = quant.bits in (4, 8) and not (quant.has_ranges or quant.has_budget)
+    return {name: grid for name, grid in grids.items() if name not in ends}, ends if is_shared else {}
 
 
 def _group_size(modules: list[Module], asked: int | None, findings: Findings) -> int:

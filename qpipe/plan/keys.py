@@ -41,10 +41,11 @@ def preflight_key(plan: Plan) -> str:
 
 def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
     """The source's files must be on disk."""
-    settings, method, needs = plan.settings, plan.method, plan.method.needs(plan.settings.quant)
+    settings, method, needs = plan.settings, plan.method, plan.needs
     target = {"format": settings.target.format}
-    on_device = {**target, "device": settings.target.device, "cpu": machine.cpu_name()}
-    on_device["programs"] = plan.target.programs()
+    on_device: Json = {**target, "device": settings.target.device, "cpu": machine.cpu_name()}
+    if "verify" in stages:
+        on_device |= {"programs": plan.target.programs(), "options": plan.target.run_options(settings)}
 
     def load() -> Json:
         hashes = {path.name: file_hash(path) for path in source_files(plan)}
@@ -59,15 +60,20 @@ def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
         return {**_header("torch", *_TOKENIZING), "needs": needs, "text": _text(plan.calibration)}
 
     def quantize() -> Json:
-        grids = {name: asdict(grid) for name, grid in plan.grids.items()}
-        solver = {"method": method.__name__, "options": method.options(settings.quant)}
-        return {**_header(*method.LIBRARIES), **solver, "grids": grids, "budget": plan.budget and asdict(plan.budget)}
+        grids = {name: asdict(grid) for name, grid in sorted((plan.grids | plan.unused_grids).items())}
+        solver = {
+            "method": method.__name__,
+            "options": method.options(settings.quant),
+            "ranges": settings.quant.has_ranges,
+        }
+        header = _header(*method.LIBRARIES, *(["torch"] if settings.quant.has_ranges else []))
+        return {**header, **solver, "grids": grids, "budget": plan.budget and asdict(plan.budget)}
 
     def export() -> Json:
         return {
             **_header(*_TOKENIZING, *plan.target.LIBRARIES),
             **target,
-            "options": plan.target.options(settings.target),
+            "options": plan.target.options(settings),
         }
 
     def verify() -> Json:

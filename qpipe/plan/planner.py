@@ -10,10 +10,10 @@ from qpipe.config.schema import STAGES, CalibSettings, Settings
 from qpipe.errors import Findings
 from qpipe.plan import texts
 from qpipe.plan.budget import plan_budget
-from qpipe.plan.grids import assign_grids
+from qpipe.plan.grids import assign_grids, split_ends
 from qpipe.plan.output import check_output, check_writable, output_folder
 from qpipe.plan.reading import read_model
-from qpipe.plan.recipe import check_recipe, choose_method, within_reach
+from qpipe.plan.recipe import check_recipe, check_target_settings, choose_method, needs_of, within_reach
 from qpipe.plan.resources import check_resources
 from qpipe.plan.types import Estimates, Plan
 from qpipe.quantization.grid import BACKUP, Grid
@@ -42,7 +42,11 @@ def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Es
         settings = replace(settings, quant=(quant := within_reach(quant, spec, findings)))
         with findings.collect():
             grids = assign_grids(spec, quant, target.BACKUP if target else BACKUP, findings)
+    unused: dict[str, Grid] = {}
+    if target and spec and target.FLOAT_ENDS:
+        grids, unused = split_ends(spec, quant, grids)
     if target:
+        check_target_settings(settings.target, target, findings)
         target.check_setup(settings, source, findings)
         target.check(spec, quant, device, findings)
         if spec:
@@ -56,7 +60,7 @@ def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Es
         budget = plan_budget(spec, tensors, quant, list(grids), target.ladder, other_bytes, findings)
 
     calibration_plan = scoring_plan = None
-    if solver and solver[1].needs(quant) == "nothing":
+    if solver and needs_of(solver[1], quant) == "nothing":
         if settings.calib != CalibSettings():
             findings.note(f"the calib settings are not read: {solver[0]} needs no data for this recipe.")
     elif (text := attempt(lambda: texts.check_text("calib.source", settings.calib.source, "calibration"))) and spec:
@@ -79,6 +83,7 @@ def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Es
     plan = Plan(
         settings, source, reading, spec, tensors, target, *solver, grids, *texts_planned, output, threads, budget
     )
+    plan = replace(plan, unused_grids=unused)
     estimates = check_resources(plan, findings)
     findings.raise_problems()
     return replace(plan, notes=tuple(findings.notes)), estimates

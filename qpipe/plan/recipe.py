@@ -5,12 +5,12 @@ from functools import reduce
 from typing import Any
 
 from qpipe.arch.spec import ModelSpec
-from qpipe.config.schema import CalibSettings, QuantSettings, Settings, SolverSettings
+from qpipe.config.schema import CalibSettings, QuantSettings, Settings, SolverSettings, TargetSettings
 from qpipe.errors import Findings, nearest, refusal
 from qpipe.plan.mixes import check_mix
 from qpipe.quantization.grid import PER_ROW
-from qpipe.quantization.methods import Method, load_method, method_modules
-from qpipe.targets import Target, load_target
+from qpipe.quantization.methods import Method, Needs, load_method, method_modules
+from qpipe.targets import Target, load_target, target_names
 
 _NNCF_KEYS = ("nncf.awq", "nncf.scale_estimation", "nncf.gptq")
 _SOLVER_KEYS = tuple(f"solver.{field.name}" for field in fields(SolverSettings))
@@ -25,6 +25,8 @@ def _method_name(quant: QuantSettings) -> str:
         return quant.method
     if quant.activation_bits or (quant.block and quant.imatrix):
         return "smoothquant" if quant.activation_bits else "imatrix"
+    if quant.fp8:
+        return "gptq"
     return "corrected" if quant.block or (quant.bits and quant.bits <= 4) else "rtn"
 
 
@@ -51,6 +53,22 @@ def choose_method(quant: QuantSettings, target: Target) -> tuple[str, Method]:
     return name, load_method(modules[name])
 
 
+def needs_of(method: Method, quant: QuantSettings) -> Needs:
+    needs = method.needs(quant)
+    return "tokens" if needs == "nothing" and quant.has_ranges else needs
+
+
+def _unread_by_target(settings: TargetSettings, target: Target) -> list[str]:
+    keys = [item.name for item in fields(settings) if item.name not in ("format", "name", "device", *target.SETTINGS)]
+    return [key for key in keys if getattr(settings, key) != getattr(TargetSettings(""), key)]
+
+
+def check_target_settings(settings: TargetSettings, target: Target, findings: Findings) -> None:
+    for key in _unread_by_target(settings, target):
+        owners = [name for name in target_names() if key in load_target(name).SETTINGS]
+        findings.refuse(f"target.{key} cannot apply: it is an option of target={owners[0]}.", f"remove target.{key}.")
+
+
 def _value(settings: Any, key: str) -> Any:
     return reduce(getattr, key.split("."), settings)
 
@@ -74,7 +92,9 @@ def _unread(quant: QuantSettings) -> dict[str, str]:
     if quant.bits == 8 and not quant.block:
         groups = () if quant.group_size == PER_ROW else ("group_size",)
         keys = ("ratio", "all_layers", *_NNCF_KEYS, *_BUDGET_KEYS, *groups)
-        reasons |= dict.fromkeys(keys, f"quant={quant.name} has 8 bits and one scale a row in every layer")
+        reasons |= dict.fromkeys(
+            keys, f"quant={quant.name} has 8 bits and one scale a {'tensor' if quant.fp8 else 'row'} in every layer"
+        )
     if not quant.smoothing:
         reasons["smooth_alpha"] = "quant.smoothing is false"
     if not quant.activation_bits:
@@ -94,9 +114,13 @@ def check_recipe(quant: QuantSettings, findings: Findings) -> None:
         findings.refuse(f"quant.{key} cannot apply: {reason}.", f"remove quant.{key}, or {other}.")
     if quant.block:
         check_mix(quant, findings)
-    elif quant.bits not in (None, 4, 8):
-        cause = f"quant.bits={quant.bits} needs a block type: uniform groups have 4 or 8."
-        findings.refuse(cause, "did you mean quant.bits=4? GGUF has recipes such as quant=q3_k_m.")
+    elif quant.bits not in (None, 2, 3, 4, 8):
+        cause = f"quant.bits={quant.bits} needs a block type: uniform groups have 2, 3, 4 or 8."
+        findings.refuse(cause, "did you mean quant.bits=4? GGUF has recipes such as quant=q5_k_m.")
+    if quant.fp8 and (quant.bits != 8 or not quant.symmetric or quant.block or quant.activation_bits):
+        findings.refuse("quant.fp8 cannot be mixed with another kind of grid.", "use quant=fp8 as it is.")
+    if quant.bits in (2, 3) and not quant.block and quant.has_budget:
+        findings.refuse("a budget mixes 4 and 8 bits.", "use a 4-bit recipe, or GGUF's.")
     if quant.activation_bits and not (quant.bits == 8 and quant.symmetric):
         findings.refuse("8-bit activations need symmetric 8-bit weights.", "set quant.bits=8 quant.symmetric=true.")
     if quant.bits_per_weight is not None and quant.max_size is not None:
@@ -116,7 +140,13 @@ def without_unread(settings: Settings) -> tuple[Settings, list[str]]:
     settings = replace(settings, quant=reduce(reset, keys, settings.quant))
     dropped = [f"quant.{key}" for key in keys]
     with Findings().collect():  # an unknown target or method is refused when the job is planned
-        _, method = choose_method(settings.quant, load_target(settings.target.format))
-        if method.needs(settings.quant) == "nothing" and settings.calib != CalibSettings():
+        target = load_target(settings.target.format)
+        for key in _unread_by_target(settings.target, target):
+            own = replace(settings.target, **{key: getattr(TargetSettings(""), key)})
+            settings, dropped = replace(settings, target=own), [*dropped, f"target.{key}"]
+        if (
+            needs_of(choose_method(settings.quant, target)[1], settings.quant) == "nothing"
+            and settings.calib != CalibSettings()
+        ):
             settings, dropped = replace(settings, calib=CalibSettings()), [*dropped, "calib"]
     return settings, dropped

@@ -25,7 +25,7 @@ def check_resources(plan: Plan, findings: Findings) -> Estimates:
     size = weights_size(plan)
     download = sum(used for name, used in plan.weight_files.items() if not (plan.source.folder / name).exists())
     tokens = plan.calibration.tokens if plan.calibration else 0
-    activations = 8 * tokens * plan.spec.hidden_size if plan.method.needs(settings.quant) == "statistics" else 0
+    activations = 8 * tokens * plan.spec.hidden_size if plan.needs == "statistics" else 0
     stored = {"calibrate": activations, "quantize": quantized_size(plan) + costs["quantize"].disk, "export": size}
     cache_disk = _SIDE_BYTES + sum(stored.get(stage, 0) for stage in stages)
     is_delivered = "export" in finished and (plan.output / "report.json").exists()

@@ -1,6 +1,6 @@
 """What planning decides."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from qpipe.arch.matching import TensorMap
@@ -9,9 +9,10 @@ from qpipe.calibration.sources import TextSource
 from qpipe.checkpoint.source import Source
 from qpipe.config.schema import Settings
 from qpipe.plan.reading import Reading
+from qpipe.plan.recipe import needs_of
 from qpipe.quantization.budget import Budget
 from qpipe.quantization.grid import Grid
-from qpipe.quantization.methods import Method
+from qpipe.quantization.methods import Method, Needs
 from qpipe.targets import Target
 
 
@@ -43,6 +44,11 @@ class Plan:
     threads: int
     budget: Budget | None = None
     notes: tuple[str, ...] = ()
+    unused_grids: dict[str, Grid] = field(default_factory=dict)  # solved, but left float by the target
+
+    @property
+    def needs(self) -> Needs:
+        return needs_of(self.method, self.settings.quant)
 
     @property
     def weight_files(self) -> dict[str, int]:

@@ -108,8 +108,8 @@ def _sum_of_squares(values: Array) -> float:
 def _round_rows(
     halves: Array, kind: int, bits: int, symmetric: bool, packed: Array, scales: Array, zeros: Array, sums: Array
 ) -> None:
-    """Codes take `bits`; they are stored in nibbles if that is 4, else in bytes."""
-    inputs, groups = packed.shape[1] * (2 if bits == 4 else 1), scales.shape[1]
+    """Codes take `bits`; they are stored in nibbles if that is 4 or less, else in bytes."""
+    inputs, groups = packed.shape[1] * (2 if bits <= 4 else 1), scales.shape[1]
     row, misses, codes = np.empty(inputs, np.float32), np.empty(inputs, np.float32), np.empty(inputs, np.int32)
     lows, highs = np.empty(groups, np.float32), np.empty(groups, np.float32)
     lowest = -(2 ** (bits - 1)) if symmetric else 0
@@ -119,7 +119,7 @@ def _round_rows(
         _fit_scales(lows, highs, bits, symmetric, scales[index], zeros[index])
         _encode(row, scales[index], zeros[index], lowest, lowest + 2**bits - 1, codes, misses)
         out = packed[index]
-        if bits != 4:
+        if bits > 4:
             for i in range(inputs):
                 out[i] = codes[i] & 255
         else:
@@ -133,14 +133,19 @@ def pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads)
 
 
-def round_to_nearest(weight: Rows, grid: Grid, threads: int = 1, spare_bit: bool = False) -> Rounded:
-    """Round a BF16, FP16 or FP32 matrix. No float copy of it is made. `spare_bit` halves 8-bit codes' range."""
+def round_to_nearest(
+    weight: Rows, grid: Grid, threads: int = 1, spare_bit: bool = False, importance: Array | None = None
+) -> Rounded:
+    """Round a BF16, FP16 or FP32 matrix. No float copy of it is made.
+
+    `spare_bit` halves 8-bit codes' range. `importance` weighs the columns where scales are searched.
+    """
     if grid.block:
         from qpipe.quantization.blocks.rounding import round_to_blocks
 
-        return round_to_blocks(weight, grid, threads)
+        return round_to_blocks(weight, grid, threads, importance)
     outputs, inputs = weight.shape
-    packed = np.empty((outputs, inputs * grid.bits // 8), np.uint8)
+    packed = np.empty((outputs, inputs * grid.held_bits // 8), np.uint8)
     scales = np.empty((outputs, grid.groups(inputs)), np.float16)
     zeros, sums = np.empty(scales.shape, np.uint8), np.empty((outputs, 2))
     step, kind = max(1, _CHUNK_WEIGHTS // inputs), _KINDS[weight.dtype]

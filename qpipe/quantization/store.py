@@ -3,6 +3,7 @@
 For a module M: `M.codes`, `M.scales`, `M.zeros`; `M.weight` and `M.bias` where a fold changed a float tensor;
 `M.input_scale` (multiplies the inputs) and `M.input_range` (the ends of their 256 levels);
 `M.importance` (the mean square of each input) where an importance matrix guided the rounding.
+`ranges.py` adds a part with the peaks of the activations.
 """
 
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from qpipe.quantization.grid import Grid, Quantized
 from qpipe.support.files import Json
 
 ACTIVATION_LEVELS = 256
+_ENDS = ("embedding", "head")  # parts; nothing is folded between them and a block
 
 
 def too_large(module: Module) -> Refusal:
@@ -69,28 +71,41 @@ class PartWriter:
         self._saved(path)
 
 
-def read_layers(folder: Path) -> dict[str, Json]:
+def _part_files(folder: Path, float_ends: bool) -> list[Path]:
+    return [path for path in sorted(folder.glob("*.safetensors")) if not (float_ends and path.stem in _ENDS)]
+
+
+def read_layers(folder: Path, float_ends: bool = False) -> dict[str, Json]:
     """Each quantized layer's grid and error."""
-    paths = sorted(folder.glob("*.safetensors"))
-    return {name: facts for path in paths for name, facts in read_facts(path)["layers"].items()}
+    return {
+        name: facts for path in _part_files(folder, float_ends) for name, facts in read_facts(path)["layers"].items()
+    }
 
 
 class QuantizedModel:
-    """The stored parts laid over the source model."""
+    """The stored parts laid over the source model. `float_ends` leaves the embedding and the head as the source's."""
 
-    def __init__(self, source: FloatModel, folder: Path) -> None:
+    def __init__(self, source: FloatModel, folder: Path, float_ends: bool = False) -> None:
         self.source, self.spec, self._folder = source, source.spec, folder
-        self.layers = read_layers(folder)
+        self.layers = read_layers(folder, float_ends)
         self._tensors: dict[str, TensorInfo] = {}
-        for path in folder.glob("*.safetensors"):
+        for path in _part_files(folder, float_ends):
             self._tensors |= read_header(path).tensors
 
     @property
     def quantizes_activations(self) -> bool:
         return any(name.endswith(".input_range") for name in self._tensors)
 
+    @property
+    def has_ranges(self) -> bool:
+        return any(name.endswith(".input_peak") for name in self._tensors)
+
     def stored(self, name: str) -> Array | None:
         return map_tensor(self._folder, self._tensors[name]) if name in self._tensors else None
+
+    def peak(self, name: str) -> float:
+        """A measured one, such as `M.input` or `B.k`."""
+        return float(map_tensor(self._folder, self._tensors[f"{name}_peak"])[0])
 
     def tensor(self, name: str) -> Quantized | Array:
         """A weight or a bias as it is to be exported."""

@@ -40,6 +40,7 @@ def summary_rows(report: Json) -> list[tuple[str, str, str]]:
             f"{'passed' if verify['passed'] else 'FAILED'} in {verify['runtime']}",
             f"KL {number(verify['kl'])} (limit {verify['quality']['max_kl']:g}), top-1 {number(verify['top1'], '.1%')}",
             f"perplexity {number(verify['perplexity'])} (source {number(verify['source_perplexity'])})",
+            *(f"KL {number(kl)} {label}" for label, kl in verify.get("other_kl", {}).items()),
         ]
     if report["benchmark"]:
         results["benchmark"] = [
@@ -47,7 +48,7 @@ def summary_rows(report: Json) -> list[tuple[str, str, str]]:
             f"first token {timed['first_token_seconds'] * 1000:.0f} ms, "
             f"load {timed['load_seconds']:.1f} s, {units.size(timed['peak_memory_bytes'])}"
             for mode, timed in report["benchmark"]["modes"].items()
-        ]
+        ] or ["not measured: this machine cannot run the target's runtime"]
     return [
         (stage, "cached" if run["cached"] else units.duration(run["seconds"]), "\n".join(results[stage]))
         for stage, run in report["stages"].items()
@@ -65,7 +66,10 @@ def verdict_problems(report: Json) -> list[Problem]:
     quality = verify["quality"]
     if not quality["passed"] and not (missed and verify["kl"] is None):
         worst = ", ".join(f"{name} ({report['layers'][name]['error']:.2g})" for name in quality["worst_layers"])
-        cause = f"the quality gate failed: KL {number(verify['kl'])} is over the limit of {quality['max_kl']:g}."
+        scored = {"": verify["kl"], **verify.get("other_kl", {})}
+        label = next((label for label, kl in scored.items() if kl is None or kl > quality["max_kl"]), "")
+        found = f"KL {number(scored[label])} {label}".strip()
+        cause = f"the quality gate failed: {found} is over the limit of {quality['max_kl']:g}."
         fix = "keep the worst layers float with quant.ignored, use a finer recipe, or raise verify.max_kl."
         problems.append(Problem(cause + (f"\n       The largest relative errors: {worst}." if worst else ""), fix))
     return problems

@@ -21,6 +21,19 @@ def deviation(expected: Array, actual: Array) -> float:
         return float(np.max(np.std(actual - expected, axis=-1) / np.maximum(np.std(expected, axis=-1), 1e-6)))
 
 
+def divergence(expected: Array, actual: Array, is_mixture: bool = False) -> float:
+    """The mean KL. A mixture's near ties fall either way and upset single tokens, so there it is the median."""
+    p, q = log_probabilities(expected), log_probabilities(actual)
+    by_position = (np.exp(p) * (p - q)).sum(1, dtype=np.float64)
+    return float(np.median(by_position) if is_mixture else by_position.mean())
+
+
+def usual_upset(expected: Array, noisy: Array) -> float:
+    """How far the noise moves the log probability of a position's likeliest token, on average."""
+    moved = np.abs(log_probabilities(expected) - log_probabilities(noisy))
+    return float(moved[np.arange(len(moved)), expected.argmax(-1)].mean())
+
+
 @dataclass
 class Scores:
     """Means over every position of every window added."""

@@ -12,6 +12,6 @@ def run(stage: Stage) -> None:
     inputs = stage.inputs
     settings = BenchmarkSettings(**{item.name: inputs[item.name] for item in fields(BenchmarkSettings)})
     figures = load_target(inputs["format"]).benchmark(
-        stage.root / "export" / "model", settings, inputs["device"], stage.threads
+        stage.root / "export" / "model", settings, inputs["device"], stage.threads, inputs["options"]
     )
     write_json(stage.out / "benchmark.json", {"format_version": 1, **figures})

@@ -12,6 +12,7 @@ def run(stage: Stage) -> None:
     folder = stage.out / "model"
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
-    model = QuantizedModel(stage.model(), stage.root / "quantize")
+    target = load_target(stage.inputs["format"])
+    model = QuantizedModel(stage.model(), stage.root / "quantize", target.FLOAT_ENDS)
     for _ in track(range(1), "export"):
-        load_target(stage.inputs["format"]).export(model, folder, stage.inputs["options"], stage.saved)
+        target.export(model, folder, stage.inputs["options"], stage.saved)

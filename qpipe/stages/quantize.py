@@ -4,7 +4,7 @@ from qpipe.config.typed import build
 from qpipe.quantization.budget import Budget
 from qpipe.quantization.grid import Grid
 from qpipe.quantization.methods import Task, load_method
-from qpipe.quantization.store import PartWriter
+from qpipe.quantization.store import PartWriter, QuantizedModel
 from qpipe.stages import Stage
 
 
@@ -15,3 +15,8 @@ def run(stage: Stage) -> None:
     task = Task(stage.model(), grids, stage.inputs["options"], calibration, parts, stage.threads, stage.work, budget)
     load_method(stage.inputs["method"]).run(task)
     parts.wait()
+    if stage.inputs["ranges"]:
+        from qpipe.quantization.ranges import measure_ranges
+
+        measure_ranges(task, QuantizedModel(task.model, stage.out))
+        parts.wait()

@@ -3,6 +3,7 @@
 A failed verdict is a result like any other: it is stored, and the command exits with 3.
 """
 
+import math
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -11,19 +12,20 @@ import torch
 
 from qpipe.arch.model import FloatModel
 from qpipe.arch.oracle import compare_maths
+from qpipe.arch.stream import Stream
 from qpipe.calibration.windows import cut_windows, shared_fraction
 from qpipe.checkpoint.tensors import Array, map_file
 from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.errors import QpipeError
 from qpipe.quantization.methods import TOKENS_FILE
 from qpipe.quantization.store import QuantizedModel
-from qpipe.runtime.reference import dequantized_reference, source_reference
+from qpipe.runtime.reference import dequantized_reference, greedy, source_reference
 from qpipe.runtime.scoring import Scores
 from qpipe.stages import Stage
 from qpipe.support.environment import cache_folder
 from qpipe.support.files import read_json, write_json
 from qpipe.support.hashing import digest
-from qpipe.targets import Check, Trial, load_target
+from qpipe.targets import SAMPLE_PROMPT, SAMPLE_TOKENS, Check, Trial, load_target
 
 _WORST_LAYERS = 5
 _OVERLAP_LIMIT = 0.02
@@ -41,16 +43,27 @@ def _maths_check(source: FloatModel, memo: Path) -> list[Check]:
     return [check]
 
 
+def _source_sample(source: FloatModel, prompt: list[int], memo: Path) -> list[int]:
+    with suppress(QpipeError, KeyError):
+        return read_json(memo)["tokens"]
+    tokens = greedy(Stream(source), prompt, SAMPLE_TOKENS, [])
+    write_json(memo, {"format_version": 1, "tokens": tokens})
+    return tokens
+
+
 def run(stage: Stage) -> None:
     torch.set_num_threads(stage.threads)
     inputs, source = stage.inputs, stage.model()
-    model, tokenizer = QuantizedModel(source, stage.root / "quantize"), load_tokenizer(source.side_files)
-    windows = cut_windows(stage.texts, tokenizer, inputs["text"]["windows"], inputs["text"]["length"])
     target, scores = load_target(inputs["format"]), Scores()
+    model, tokenizer = (
+        QuantizedModel(source, stage.root / "quantize", target.FLOAT_ENDS),
+        load_tokenizer(source.side_files),
+    )
+    windows = cut_windows(stage.texts, tokenizer, inputs["text"]["windows"], inputs["text"]["length"])
     tokens = target.runnable(windows.tokens, tokenizer, source.spec)
     windows.facts.update(length=tokens.shape[1], tokens=tokens.size)
     key = digest(
-        [source.hashes, asdict(source.spec), tokens.tolist(), inputs["code"], inputs["libraries"], inputs["cpu"]]
+        [source.hashes, asdict(source.spec), tokens.tolist(), inputs["code"], torch.__version__, inputs["cpu"]]
     )
     memo = cache_folder() / "reference" / f"{key}.safetensors"
     reference = source_reference(source, tokens, memo)
@@ -60,14 +73,28 @@ def run(stage: Stage) -> None:
     def score(window: int, logits: Array) -> None:
         scores.add(tokens[window, : len(logits)], reference.logits(window)[: len(logits)], logits)
 
+    sample = _source_sample(source, tokenizer(SAMPLE_PROMPT).input_ids, memo.with_suffix(".sample.json"))
     build = stage.root / "export" / "model"
     trial = Trial(
-        build, model, tokenizer, inputs["device"], stage.threads, tokens, expected, emulated, score, stage.work
+        build,
+        model,
+        tokenizer,
+        inputs["device"],
+        stage.threads,
+        tokens,
+        expected,
+        emulated,
+        score,
+        stage.work,
+        reference.logits,
+        inputs["options"],
+        sample,
     )
     outcome = target.verify(trial)
 
     checks = [*_maths_check(source, memo.with_suffix(".json")), *outcome.checks]
-    faithful, good = all(check.passed for check in checks), scores.kl <= inputs["max_kl"]
+    faithful = all(check.passed for check in checks)
+    good = all(kl <= inputs["max_kl"] for kl in (scores.kl, *outcome.other_kl.values()))
     worst = sorted(model.layers, key=lambda name: -model.layers[name]["error"])[:_WORST_LAYERS]
     calibrated = stage.root / "calibrate" / TOKENS_FILE
     overlap = shared_fraction(tokens, map_file(calibrated)["tokens"]) if calibrated.exists() else 0.0
@@ -78,11 +105,16 @@ def run(stage: Stage) -> None:
         "format_version": 1,
         "passed": faithful and good,
         "runtime": outcome.runtime,
+        "emulated": outcome.emulated,
         **scores.summary(),
+        "other_kl": {
+            label: float(f"{kl:.6g}") if math.isfinite(kl) else None for label, kl in outcome.other_kl.items()
+        },
         "fidelity": {"passed": faithful, "checks": [asdict(check) for check in checks]},
         "quality": {"passed": good, "max_kl": inputs["max_kl"], "worst_layers": worst},
         "text": {**windows.facts, "files": inputs["text"]["files"], "calibration_overlap": round(overlap, 4)},
         **outcome.facts,
-        "notes": notes + outcome.facts.get("notes", []),
+        "source_sample": {"prompt": SAMPLE_PROMPT, "text": tokenizer.decode(sample)},
+        "notes": notes + outcome.notes,
     }
     write_json(stage.out / "verify.json", verdict)

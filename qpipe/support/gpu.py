@@ -7,12 +7,14 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-_CAPABILITY_MAJOR, _OLDEST = 75, 8  # the driver's number for that attribute, and what Triton needs
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _OLDEST = 75, 76, 8  # the driver's numbers for those, and what Triton needs
 
 
 @dataclass(frozen=True)
 class Gpu:
     name: str
+    architecture: int  # as in sm_90
+    count: int  # of all visible GPUs
 
 
 def _torch_cuda_major() -> int | None:
@@ -42,4 +44,7 @@ def find_gpu() -> Gpu | str:
         return f"the driver is too old for torch's CUDA {built_for}"
     if major.value < _OLDEST:
         return f"the GPU's compute capability is below {_OLDEST}.0"
-    return Gpu(name.value.decode(errors="replace"))
+    minor, count = ctypes.c_int(), ctypes.c_int()
+    driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
+    driver.cuDeviceGetCount(ctypes.byref(count))
+    return Gpu(name.value.decode(errors="replace"), 10 * major.value + minor.value, count.value)

@@ -12,7 +12,7 @@ from qpipe.support.reading import read_into
 
 REMEMBER_FROM_BYTES = 16 * 2**20
 _CHUNK_BYTES = 2**20
-_NOT_IN_STAGES = ("cli", "conf", "executor", "plan", "report")
+_NOT_IN_STAGES = ("api.py", "cli", "conf", "executor", "plan", "report")
 
 
 def digest(value: Any) -> str:

@@ -2,19 +2,23 @@
 
 import importlib
 import pkgutil
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, cast
 
 from qpipe.arch.spec import ModelSpec
 from qpipe.checkpoint.source import Source
 from qpipe.checkpoint.tensors import Array
-from qpipe.config.schema import BenchmarkSettings, QuantSettings, Settings, TargetSettings
-from qpipe.errors import Findings, nearest, refusal
+from qpipe.config.schema import BenchmarkSettings, QuantSettings, Settings
+from qpipe.errors import Findings, nearest, one_line, refusal
 from qpipe.quantization.grid import Grid
 from qpipe.quantization.store import QuantizedModel
 from qpipe.support.files import Json
+
+SAMPLE_PROMPT = "The capital of France is"
+SAMPLE_TOKENS = 12
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,9 @@ class Trial:
     emulated: Array | None  # the same with rounded activations, where the recipe has them
     score: Callable[[int, Array], None]  # takes the runtime's logits for each window
     work: Path
+    source: Callable[[int], Array]  # the source model's logits for a window
+    options: Json
+    source_sample: list[int]  # its greedy tokens after SAMPLE_PROMPT
 
 
 @dataclass(frozen=True)
@@ -47,12 +54,17 @@ class Outcome:
     runtime: str  # what really ran the build
     checks: list[Check]
     facts: Json
+    notes: list[str] = field(default_factory=list)
+    emulated: bool = False  # the target's runtime did not run
+    other_kl: dict[str, float] = field(default_factory=dict)  # under other conditions, held to the same limit
 
 
 class Target(Protocol):
     LIBRARIES: tuple[str, ...]  # whose versions are part of the cache keys
     METHODS: dict[str, str]  # solvers that work on this target's own graph, by module
     BACKUP: Grid  # for the layers that a uniform 4-bit recipe spares
+    FLOAT_ENDS: bool  # whether the embedding and the head stay the source's
+    SETTINGS: tuple[str, ...]  # the keys of `target` that it reads, besides the device
 
     def check(self, spec: ModelSpec | None, quant: QuantSettings, device: str, findings: Findings) -> None:
         """Refuse a model, recipe and device that the target cannot hold or run."""
@@ -62,8 +74,14 @@ class Target(Protocol):
     def check_setup(self, settings: Settings, source: Source | None, findings: Findings) -> None:
         """The target's own settings, the source's side files, and the programs that this machine needs."""
 
-    def options(self, target: TargetSettings) -> Json:
+    def options(self, settings: Settings) -> Json:
         """The settings that `export` reads."""
+
+    def run_options(self, settings: Settings) -> Json:
+        """Those that `verify` and `benchmark` read, besides the device."""
+
+    def running_memory(self, spec: ModelSpec, size: float) -> float:
+        """What `verify` needs to hold a build of this size."""
 
     def programs(self) -> str:
         """Tells the releases of a runtime apart, where it is not a Python library."""
@@ -87,12 +105,42 @@ class Target(Protocol):
 
     def verify(self, trial: Trial) -> Outcome: ...
 
-    def benchmark(self, build: Path, settings: BenchmarkSettings, device: str, threads: int) -> Json: ...
+    def benchmark(self, build: Path, settings: BenchmarkSettings, device: str, threads: int, options: Json) -> Json: ...
+
+
+@contextmanager
+def failing_as(name: str, checks: list[Check], errors: type[Exception] = RuntimeError) -> Iterator[None]:
+    """An error of the runtime is a verdict on the build, not a crash."""
+    try:
+        yield
+    except MemoryError:
+        raise
+    except errors as error:
+        checks.append(Check(name, False, f"the runtime failed: {one_line(error)}"))
+
+
+def check_device(device: str, devices: Collection[str], findings: Findings) -> None:
+    if device not in devices:
+        cause = f"target.device={device} is not one of: {', '.join(devices)}."
+        findings.refuse(cause, f"did you mean target.device={nearest(device, devices)}?")
+
+
+def refuse_gpu_recipes(quant: QuantSettings, target: str, findings: Findings) -> None:
+    """For a target with neither FP8, scales for a KV cache, nor uniform groups below 4 bits."""
+    if quant.fp8:
+        findings.refuse(f"{target} builds have no FP8.", "set target=tensorrt_llm or target=compressed_tensors.")
+    if quant.kv_cache:
+        findings.refuse(f"{target} builds hold no scales for a KV cache.", "remove quant.kv_cache.")
+    if quant.bits in (2, 3) and not quant.block:
+        findings.refuse(f"{target} builds have no uniform groups of {quant.bits} bits.", "set target=gptq.")
+
+
+def target_names() -> list[str]:
+    return [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg and module.name[0] != "_"]
 
 
 def load_target(name: str) -> Target:
-    names = [module.name for module in pkgutil.iter_modules(__path__) if module.ispkg]
-    if name not in names:
+    if name not in (names := target_names()):
         cause = f"target.format={name} is not one of: {', '.join(names)}."
         raise refusal(cause, f"did you mean target.format={nearest(name, names)}?")
     return cast(Target, importlib.import_module(f"{__name__}.{name}"))

@@ -63,7 +63,7 @@ def holding_type(grid: Grid, inputs: int) -> BlockType | None:
     """The type that stores a grid with no change of any value."""
     if grid.block:
         return BLOCK_TYPES[grid.block]
-    is_held = grid.symmetric and inputs // grid.groups(inputs) % 32 == 0
+    is_held = grid.symmetric and grid.bits in (4, 8) and inputs // grid.groups(inputs) % 32 == 0
     return BLOCK_TYPES[f"q{grid.bits}_0"] if is_held else None
 
 

@@ -12,7 +12,7 @@ from qpipe.arch.model import FloatModel
 from qpipe.arch.spec import Module
 from qpipe.arch.wiring import Branch, Step, readers_by_norm
 from qpipe.checkpoint.tensors import Array
-from qpipe.quantization.grid import Grid, Quantized
+from qpipe.quantization.grid import Grid, Quantized, scale_of
 from qpipe.quantization.smoothing import every_row
 from qpipe.quantization.solver import folds
 from qpipe.quantization.solver.conditions import passes_half
@@ -113,10 +113,9 @@ class BlockSolver:
 
     def _solve_alike(self, modules: list[Module], seen: Seen, writes_stream: bool) -> None:
         tensors = [self._block.linears[module.role].weight for module in modules]
-        matrices = [
-            Matrix(self._grids[module.name], len(tensor), tensor.__getitem__, writes_stream)
-            for module, tensor in zip(modules, tensors, strict=True)
-        ]
+        grid = self._grids[modules[0].name]
+        scale = scale_of(abs(float(end)) for tensor in tensors for end in tensor.aminmax()) if grid.fp8 else 1.0
+        matrices = [Matrix(grid, len(tensor), tensor.__getitem__, writes_stream, scale) for tensor in tensors]
         producer = None if any(map(passes_half, tensors)) else self._producer(modules)  # no room to scale those up
         fold = self._fold(producer) if producer else None
         solution = solve(matrices, seen, fold, self._observer.techniques, self._workers)

@@ -8,12 +8,16 @@ from qpipe.checkpoint.tensors import Array
 from qpipe.quantization.blocks import search
 from qpipe.quantization.blocks.packing import pack_blocks
 from qpipe.quantization.blocks.types import BLOCK_TYPES
+from qpipe.quantization.fp8 import Fp8Coder
 from qpipe.quantization.grid import Grid, Quantized
 from qpipe.quantization.solver.coding import Coder
 from qpipe.quantization.solver.uniform import UniformCoder
 
 
-def coder_of(grid: Grid, searching: bool = False) -> Coder:
+def coder_of(grid: Grid, searching: bool = False, scale: float = 1.0) -> Coder:
+    """`scale` is that of an FP8 matrix."""
+    if grid.fp8:
+        return Fp8Coder(scale)
     candidates = 1 if not searching else 4 if grid.bits == 8 else search.CANDIDATES if grid.block else 16
     return BlockCoder(grid, candidates) if grid.block else UniformCoder(grid, candidates)
 

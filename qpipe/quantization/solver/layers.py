@@ -78,7 +78,7 @@ def solve(matrices: Sequence[Matrix], seen: Seen, fold: Fold | None, use: Techni
 def _choose(
     matrices: Sequence[Matrix], seen: Seen, order: Tensor, fold: Fold | None, use: Techniques, workers: Workers
 ) -> _Settings:
-    hessian, coder = seen.fit.hessian, coder_of(matrices[0].grid)
+    hessian, coder = seen.fit.hessian, coder_of(matrices[0].grid, scale=matrices[0].scale)
     group, trial = coder.group(len(hessian)), Trial(matrices, seen.fit, seen.held, coder)
     best, damping, singular = diagonal_factor(hessian, order, PLAIN_DAMPING), None, False
     errors = trial.rounding_errors()
@@ -108,7 +108,7 @@ def _code(
     matrix: Matrix, schedule: Schedule, moments: Moments, search: bool, workers: Workers
 ) -> tuple[Quantized, float, list[str]]:
     """The codes, their error's share of the outputs' size, and the conditions met."""
-    coder = coder_of(matrix.grid, search)
+    coder = coder_of(matrix.grid, search, matrix.scale)
 
     def piece(rows: slice) -> tuple[Quantized, float, float, bool]:
         weights = matrix.rows(rows)

@@ -17,6 +17,7 @@ class Matrix:
     outputs: int
     rows: Callable[[slice], Tensor]  # of the float weights, on the workers' device
     writes_stream: bool = False  # its moments' D is the outputs' shortfall, not the drift of the inputs
+    scale: float = 1.0  # of an FP8 matrix: fixed before any rounding
 
     def every(self, count: int) -> slice:
         return slice(None, None, math.ceil(self.outputs / count))

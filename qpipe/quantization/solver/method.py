@@ -11,7 +11,7 @@ from qpipe.quantization.solver.techniques import Techniques
 from qpipe.support.files import Json
 from qpipe.support.gpu import Gpu, find_gpu
 
-LIBRARIES = ("numba", "torch", "transformers")
+LIBRARIES = ("numba", "torch")
 
 
 def _gpu(quant: QuantSettings) -> str | None:
@@ -26,6 +26,7 @@ class Solver:
     def _techniques(self, quant: QuantSettings) -> Techniques:
         asked = {key: value for key, value in asdict(quant.solver).items() if key != "device" and value is not None}
         use = replace(self.defaults, **asked)
+        use = replace(use, search=False, balance=False) if quant.fp8 else use
         return replace(use, correction=float(use.correction) if use.feedback else 0.0)
 
     def check(self, quant: QuantSettings, findings: Findings) -> None:
@@ -35,6 +36,9 @@ class Solver:
         if quant.activation_bits:
             cause = f"quant.method={self.name} solves weights only, and quant={quant.name} has 8-bit activations."
             findings.refuse(cause, "set quant.method=smoothquant.")
+        if quant.fp8 and (quant.solver.search or quant.solver.balance or not self._techniques(quant).feedback):
+            cause = "FP8 has one fixed scale a tensor, so the solver has no scales to search or to balance."
+            findings.refuse(cause, "use quant.method=gptq, corrected or rtn, without those settings.")
         if quant.solver.correction and not self._techniques(quant).feedback:
             findings.refuse("quant.solver.correction works through the feedback.", "set quant.solver.feedback=true.")
         if quant.solver.device == "cuda" and not isinstance(reason := find_gpu(), Gpu):

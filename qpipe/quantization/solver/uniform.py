@@ -14,7 +14,7 @@ from qpipe.quantization.solver import loops
 from qpipe.quantization.solver.conditions import LARGEST_HALF
 
 _SMALLEST_SCALE = 2.0**-24  # FP16's
-_MULTIPLES = {4: (0.84, 1.08), 8: (1.004, 1.02)}  # the ends of the search, against plain rounding's scale
+_MULTIPLES = {2: (0.45, 1.02), 3: (0.68, 1.06), 4: (0.84, 1.08), 8: (1.004, 1.02)}  # against plain rounding's scale
 _NOTHING, _EVEN = np.empty((0, 0), np.float32), np.empty(0, np.float32)
 
 
@@ -76,7 +76,7 @@ class UniformCoder:
 
     def pack(self, codes: Tensor, fitted: Tensor) -> Quantized:
         packed = codes.to(torch.int16).to(torch.uint8)
-        if self._grid.bits == 4:
+        if self._grid.held_bits == 4:
             packed = (packed[:, 0::2] & 15) | (packed[:, 1::2] << 4)
         zeros = None if self._grid.symmetric else (-fitted[..., 1]).to(torch.uint8).cpu().numpy()
         return Quantized(self._grid, packed.cpu().numpy(), fitted[..., 0].half().cpu().numpy(), zeros)

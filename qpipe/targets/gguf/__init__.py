@@ -6,7 +6,7 @@ from typing import Any
 
 from qpipe.arch.spec import ModelSpec
 from qpipe.checkpoint.tensors import Array
-from qpipe.config.schema import BenchmarkSettings
+from qpipe.config.schema import BenchmarkSettings, Settings
 from qpipe.quantization.grid import block_grid
 from qpipe.quantization.store import QuantizedModel
 from qpipe.support.files import Json
@@ -17,8 +17,18 @@ from qpipe.targets.gguf.llama_cpp import programs
 __all__ = ["check", "check_grids", "check_setup", "ladder", "options", "other_bytes", "programs", "stored_size"]
 
 LIBRARIES = ("gguf",)
+FLOAT_ENDS = False
+SETTINGS = ("split_size", "save_imatrix")
 METHODS = {"imatrix": f"{__name__}.imatrix_method"}
 BACKUP = block_grid("q8_0")
+
+
+def run_options(settings: Settings) -> Json:
+    return {}
+
+
+def running_memory(spec: ModelSpec, size: float) -> float:
+    return 1.4 * size
 
 
 def preflight(side_files: Path) -> None:
@@ -45,7 +55,7 @@ def verify(trial: Trial) -> Outcome:
     return verify_build(trial)
 
 
-def benchmark(build: Path, settings: BenchmarkSettings, device: str, threads: int) -> Json:
+def benchmark(build: Path, settings: BenchmarkSettings, device: str, threads: int, options: Json) -> Json:
     from qpipe.targets.gguf.timing import time_build
 
     return time_build(build, settings, threads)

@@ -7,13 +7,14 @@ from pathlib import Path
 from qpipe.arch.spec import ModelSpec
 from qpipe.arch.wiring import FLOAT_ROLES
 from qpipe.checkpoint.source import Source
-from qpipe.config.schema import QuantSettings, Settings, TargetSettings
-from qpipe.errors import Findings, QpipeError, nearest, some_of
+from qpipe.config.schema import QuantSettings, Settings
+from qpipe.errors import Findings, QpipeError, some_of
 from qpipe.quantization.blocks.packing import holding_type
 from qpipe.quantization.blocks.types import fitting
 from qpipe.quantization.grid import Grid, block_grid
 from qpipe.support import units
 from qpipe.support.files import Json, read_json
+from qpipe.targets import check_device, refuse_gpu_recipes
 from qpipe.targets.gguf import llama_cpp
 from qpipe.targets.gguf.architectures import architecture_of, exact_length
 from qpipe.targets.gguf.imatrix import read_imatrix
@@ -26,9 +27,8 @@ _USE_BLOCKS = "use a recipe of GGUF's own, such as quant=q4_k_m or quant=q8_0"
 
 
 def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: Findings) -> None:
-    if device not in DEVICES:
-        cause = f"target.device={device} is not one of: {', '.join(DEVICES)}."
-        findings.refuse(cause, f"did you mean target.device={nearest(device, DEVICES)}?")
+    check_device(device, DEVICES, findings)
+    refuse_gpu_recipes(quant, "GGUF", findings)
     if quant.activation_bits:
         findings.refuse("GGUF has no place for the ranges of activations.", "use quant=q8_0.")
     elif quant.bits and not (quant.block or quant.symmetric or quant.has_budget):
@@ -54,6 +54,8 @@ def _check_model(spec: ModelSpec, findings: Findings) -> None:
 
 def check_grids(spec: ModelSpec, grids: dict[str, Grid], settings: Settings, findings: Findings) -> None:
     quant, shapes = settings.quant, {module.name: module.shape for module in spec.matrices()}
+    if quant.fp8 or (quant.bits in (2, 3) and not quant.block):  # `check` has refused it
+        return
     held = {name: holding_type(grid, shapes[name][1]) for name, grid in grids.items() if grid.symmetric or grid.block}
     if unfit := [name for name, kind in held.items() if kind is None or shapes[name][1] % kind.values]:
         cause = f"GGUF's types have a scale for every 32 inputs, which does not fit the groups of {some_of(unfit)}."
@@ -107,7 +109,8 @@ def check_setup(settings: Settings, source: Source | None, findings: Findings) -
             splitting_of(read_json(source.folder / "tokenizer.json"))
 
 
-def options(target: TargetSettings) -> Json:
+def options(settings: Settings) -> Json:
+    target = settings.target
     return {"split_size": units.parse_size(target.split_size or ""), "save_imatrix": target.save_imatrix}
 
 

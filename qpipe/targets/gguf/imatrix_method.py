@@ -42,7 +42,8 @@ def run(task: Task) -> None:
     from qpipe.arch.finite import require_finite
     from qpipe.quantization.blocks.rounding import round_to_blocks
 
-    model, given, windows = task.model, {}, (1, 1)
+    model, given = task.model, {}
+    windows: tuple[int, ...] = (1, 1)
     if task.options:
         require_finite(model, task.threads)
         given = read_imatrix(Path(task.options["file"]), model.spec, set(task.grids))

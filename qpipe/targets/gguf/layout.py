@@ -71,8 +71,7 @@ def _block(spec: ModelSpec, architecture: Architecture, index: int) -> list[Entr
     names = _NAMES | (_TWO_NORMS if architecture.traits["shared norm"] and "mlp_norm" in kinds else {})
     rows: dict[str, Array] = {}
     if "qkv" in kinds:
-        parts = np.tile(np.repeat(list(spec.qkv_widths), list(spec.qkv_widths.values())), spec.qkv_groups)
-        rows = {role: np.flatnonzero(parts == part) for part, role in _PARTS.items()}
+        rows = {role: spec.qkv_rows(part) for part, role in _PARTS.items()}
         if architecture.traits["fused"] is ANY:
             kinds |= dict.fromkeys(rows, kinds.pop("qkv"))
         else:

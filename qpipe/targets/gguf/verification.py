@@ -16,9 +16,9 @@ from qpipe.arch.spec import ModelSpec, Module
 from qpipe.checkpoint.tensors import Array
 from qpipe.quantization.store import QuantizedModel
 from qpipe.runtime.reference import dequantized_reference, rounded_logits
-from qpipe.runtime.scoring import log_probabilities
+from qpipe.runtime.scoring import divergence, log_probabilities, usual_upset
 from qpipe.support.progress import track
-from qpipe.targets import Check, Outcome, Trial
+from qpipe.targets import SAMPLE_PROMPT, Check, Outcome, Trial
 from qpipe.targets.gguf import llama_cpp
 from qpipe.targets.gguf.architectures import exact_length
 from qpipe.targets.gguf.parity import compare_tokenizers
@@ -26,7 +26,6 @@ from qpipe.targets.gguf.writer import stored_type
 
 NOISE_MULTIPLE, LEAST_LIMIT = 3, 2e-5
 NEW_TOKENS, TIE_SLACK = 8, 0.02
-SAMPLE_PROMPT = "The capital of France is"
 _SPARE = 64  # room in the context
 
 
@@ -54,13 +53,6 @@ def _rounded(model: QuantizedModel, module: Module, inputs: Tensor) -> Tensor:
     groups = inputs.unflatten(1, (-1, 256 if kind.endswith("_K") else 32))
     steps = (groups.abs().amax(2, keepdim=True) / 127).clamp(min=1e-30)
     return ((groups / steps).round() * steps).flatten(1)
-
-
-def _kl(expected: Array, actual: Array, spec: ModelSpec) -> float:
-    """A mixture's near ties fall either way and upset single tokens, so there it is the median position's."""
-    p, q = log_probabilities(expected), log_probabilities(actual)
-    by_position = (np.exp(p) * (p - q)).sum(1, dtype=np.float64)
-    return float(np.median(by_position) if spec.num_experts else by_position.mean())
 
 
 def verify_build(trial: Trial) -> Outcome:
@@ -93,7 +85,9 @@ def _logits(trial: Trial, file: Path, emulated: Array) -> Check:
             )
         trial.score(index, logits[:same])
         if index == 0:
-            found, noise = (_kl(trial.expected[:same], own[:same], spec) for own in (logits, emulated))
+            found, noise = (
+                divergence(trial.expected[:same], own[:same], bool(spec.num_experts)) for own in (logits, emulated)
+            )
     limit = NOISE_MULTIPLE * noise + LEAST_LIMIT
     return Check("logits", found <= limit, f"KL {found:.2g} to the dequantized model (limit {limit:.2g})")
 
@@ -109,8 +103,7 @@ def _generation(trial: Trial, file: Path, emulated: Array) -> tuple[Check, dict[
     steps = log_probabilities(dequantized_reference(trial.model, judged, False).logits(0))[len(prompt) - 1 :]
     steps[:, _stops(file)] = -np.inf  # they were not allowed
     miss = float((steps.max(1) - steps[np.arange(len(steps)), new[: len(steps)]]).mean()) if len(steps) else 0.0
-    upset = np.abs(log_probabilities(trial.expected) - log_probabilities(emulated))
-    limit = TIE_SLACK + 2 * float(upset[np.arange(len(upset)), trial.expected.argmax(1)].mean())
+    limit = TIE_SLACK + 2 * usual_upset(trial.expected, emulated)
     detail = f"{len(steps)} tokens, off the dequantized model's choices by {miss:.2g} nats (limit {limit:.2g})"
     return Check("generation", miss <= limit, detail), sample
 

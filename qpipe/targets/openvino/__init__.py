@@ -6,7 +6,7 @@ from typing import Any
 
 from qpipe.arch.spec import ModelSpec
 from qpipe.checkpoint.tensors import Array
-from qpipe.config.schema import BenchmarkSettings, TargetSettings
+from qpipe.config.schema import BenchmarkSettings, Settings
 from qpipe.quantization.grid import BACKUP, Grid
 from qpipe.quantization.store import QuantizedModel
 from qpipe.support.environment import turn_off_telemetry
@@ -32,10 +32,12 @@ __all__ = [
 turn_off_telemetry()
 
 LIBRARIES = ("openvino", "openvino-genai", "openvino-tokenizers")
+FLOAT_ENDS = False
+SETTINGS = ()
 METHODS = {"nncf": f"{__name__}.nncf_method"}
 
 
-def options(target: TargetSettings) -> Json:
+def options(settings: Settings) -> Json:
     return {}
 
 
@@ -49,6 +51,14 @@ def stored_size(grid: Grid, shape: tuple[int, ...]) -> int:
 
 def runnable(tokens: Array, tokenizer: Any, spec: ModelSpec) -> Array:
     return tokens
+
+
+def run_options(settings: Settings) -> Json:
+    return {}
+
+
+def running_memory(spec: ModelSpec, size: float) -> float:
+    return 1.4 * size
 
 
 def preflight(side_files: Path) -> None:
@@ -69,7 +79,7 @@ def verify(trial: Trial) -> Outcome:
     return verify_build(trial)
 
 
-def benchmark(build: Path, settings: BenchmarkSettings, device: str, threads: int) -> Json:
+def benchmark(build: Path, settings: BenchmarkSettings, device: str, threads: int, options: Json) -> Json:
     from qpipe.targets.openvino.timing import time_build
 
     return time_build(build, settings, device, threads)

@@ -6,9 +6,10 @@ from pathlib import Path
 from qpipe.arch.spec import ModelSpec
 from qpipe.checkpoint.source import Source
 from qpipe.config.schema import QuantSettings, Settings
-from qpipe.errors import Findings, nearest
+from qpipe.errors import Findings
 from qpipe.quantization.grid import BACKUP, PER_ROW, Grid
 from qpipe.support import machine
+from qpipe.targets import check_device, refuse_gpu_recipes
 
 DEVICES = ("cpu", "gpu", "npu")
 SMALLEST_GROUP = 4  # the CPU plugin widens smaller groups to floats when it loads the model
@@ -17,9 +18,8 @@ _NPU_GROUPS = (128, PER_ROW)
 
 
 def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: Findings) -> None:
-    if device not in DEVICES:
-        cause = f"target.device={device} is not one of: {', '.join(DEVICES)}."
-        findings.refuse(cause, f"did you mean target.device={nearest(device, DEVICES)}?")
+    check_device(device, DEVICES, findings)
+    refuse_gpu_recipes(quant, "OpenVINO", findings)
     if spec:
         _check_model(spec, quant, device, findings)
     if quant.block:
@@ -67,9 +67,7 @@ def other_bytes(spec: ModelSpec, side_files: list[Path]) -> int:
 
 
 def check_setup(settings: Settings, source: Source | None, findings: Findings) -> None:
-    for key in ("split_size", "save_imatrix"):
-        if getattr(settings.target, key):
-            findings.refuse(f"target.{key} cannot apply: it is an option of target=gguf.", f"remove target.{key}.")
+    """Its runtime is a dependency."""
 
 
 def ladder(inputs: int, quant: QuantSettings) -> tuple[Grid, ...]:

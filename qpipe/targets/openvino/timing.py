@@ -4,7 +4,6 @@ import multiprocessing
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ from qpipe.support import machine
 from qpipe.support.files import Json
 from qpipe.support.processes import exit_with_parent
 from qpipe.support.progress import track
+from qpipe.targets import timings
 from qpipe.targets.openvino.pipelines import fixed_length, modes_of, open_pipeline, present_device
 
 
@@ -23,7 +23,7 @@ def time_build(build: Path, settings: BenchmarkSettings, device: str, threads: i
     for mode in track(modes_of(build, device), "benchmark"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exit_with_parent) as pool:
             modes[mode] = pool.submit(_time_mode, build, mode, settings, device, threads).result()
-    return {"device": device.lower(), "cpu": machine.cpu_name(), "threads": threads, **asdict(settings), "modes": modes}
+    return timings.figures(device.lower(), threads, settings, modes)
 
 
 def _time_mode(build: Path, mode: str, settings: BenchmarkSettings, device: str, threads: int) -> Json:
@@ -39,9 +39,4 @@ def _time_mode(build: Path, mode: str, settings: BenchmarkSettings, device: str,
 
     run(0, 2)  # the first call compiles kernels and repacks weights
     first_token, speed = zip(*(run(number + 1, settings.new_tokens) for number in range(settings.runs)), strict=True)
-    return {
-        "load_seconds": round(load_seconds, 3),
-        "first_token_seconds": round(statistics.median(first_token), 4),
-        "tokens_per_second": round(statistics.median(speed), 2),
-        "peak_memory_bytes": machine.peak_memory(),
-    }
+    return timings.mode(load_seconds, statistics.median(first_token), statistics.median(speed), machine.peak_memory())

@@ -1,17 +1,12 @@
 """The fidelity gate in OpenVINO. One compiled copy of the model is in memory at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import version
 
-import numpy as np
-
 from qpipe.checkpoint.tensors import Array
-from qpipe.errors import one_line
-from qpipe.runtime.scoring import Scores, deviation, log_probabilities
+from qpipe.runtime.scoring import Scores, deviation, usual_upset
 from qpipe.support.files import Json
 from qpipe.support.progress import track
-from qpipe.targets import Check, Outcome, Trial
+from qpipe.targets import SAMPLE_PROMPT, Check, Outcome, Trial, failing_as
 from qpipe.targets.openvino import structure
 from qpipe.targets.openvino.generation import Generated, Judge, generate, make_prompts
 from qpipe.targets.openvino.pipelines import EXACT, MODES, fixed_length, open_pipeline, present_device
@@ -21,16 +16,6 @@ from qpipe.targets.openvino.tokenizer import compare_tokenizers
 MAX_DEVIATION = 0.001
 MAX_DEFAULT_KL = 0.25  # healthy builds show under 0.02; a faulty kernel shows several nats
 _IN_F32 = {"INFERENCE_PRECISION_HINT": "f32"}
-SAMPLE_PROMPT = "The capital of France is"
-
-
-@contextmanager
-def _failing_as(name: str, checks: list[Check]) -> Iterator[None]:
-    """An error of the runtime is a verdict on the build, not a crash."""
-    try:
-        yield
-    except RuntimeError as error:
-        checks.append(Check(name, False, f"the runtime failed: {one_line(error)}"))
 
 
 def verify_build(trial: Trial) -> Outcome:
@@ -39,28 +24,29 @@ def verify_build(trial: Trial) -> Outcome:
     prompts = make_prompts(model.spec, trial.tokens)
     generated: dict[str, list[Generated]] = {}
     for mode in track(MODES[:1] if model.spec.attention_cap else MODES, "verify: generation"):
-        with _failing_as(f"{mode} mode", checks):
+        with failing_as(f"{mode} mode", checks):
             runs = generate(open_pipeline(trial.build, mode, "CPU", trial.threads, EXACT), prompts)
             generated |= {f"{mode} mode, {kind}": sequences for kind, sequences in runs.items()}
     if any(model.spec.windows) and not model.spec.attention_cap:
-        with _failing_as("paged windows", checks):
+        with failing_as("paged windows", checks):
             checks.append(structure.paged_windows(read_graph(trial.build), model.spec))
     if model.spec.positions == "alibi" and not model.spec.attention_cap:
-        with _failing_as("paged slopes", checks):
+        with failing_as("paged slopes", checks):
             checks.append(structure.paged_slopes(read_graph(trial.build), model.spec))
-    with _failing_as("logits", checks):
+    with failing_as("logits", checks):
         checks += _logit_checks(trial, generated)
     facts: Json = {"device": device.lower(), "ran_on_target_device": device == trial.device.upper()}
-    with _failing_as("default settings", checks):
-        checks.append(_default_settings(trial, facts))
-    with _failing_as("text generation", checks):
+    notes: list[str] = []
+    with failing_as("default settings", checks):
+        checks.append(_default_settings(trial, facts, notes))
+    with failing_as("text generation", checks):
         pipeline = open_pipeline(trial.build, "sdpa", device, trial.threads)
         reply = pipeline.generate([SAMPLE_PROMPT], fixed_length(12))
         count = reply.perf_metrics.get_num_generated_tokens()
         checks.append(Check("text generation", count == 12, f"{count} of 12 tokens from a text prompt on {device}"))
         facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": reply.texts[0]}
     return Outcome(
-        f"OpenVINO GenAI {version('openvino-genai')} on {' and '.join(sorted({'CPU', device}))}", checks, facts
+        f"OpenVINO GenAI {version('openvino-genai')} on {' and '.join(sorted({'CPU', device}))}", checks, facts, notes
     )
 
 
@@ -73,7 +59,7 @@ def _logit_checks(trial: Trial, generated: dict[str, list[Generated]]) -> list[C
         checks.append(structure.activation_ranges(read_graph(trial.build), trial.model))
         plain = Scorer(structure.without_activation_rounding(read_graph(trial.build)), trial.threads, EXACT)(window)
         checks.append(_agreement(trial.expected, plain))
-        noise = _usual_upset(trial.expected, trial.emulated)
+        noise = usual_upset(trial.expected, trial.emulated)
     scorer = Scorer(read_graph(trial.build), trial.threads, EXACT)
     for index in track(range(len(trial.tokens)), "verify: runtime"):
         logits = scorer(trial.tokens[index])
@@ -103,13 +89,7 @@ def _kl(window: Array, expected: Array, actual: Array) -> float:
     return scores.kl
 
 
-def _usual_upset(expected: Array, noisy: Array) -> float:
-    """How far the noise moves the log probability of a position's likeliest token, on average."""
-    moved = np.abs(log_probabilities(expected) - log_probabilities(noisy))
-    return float(moved[np.arange(len(moved)), expected.argmax(-1)].mean())
-
-
-def _default_settings(trial: Trial, facts: Json) -> Check:
+def _default_settings(trial: Trial, facts: Json, notes: list[str]) -> Check:
     """Users run with the plugin's own precision choices, which the exact comparison turns off.
 
     Some models lose their digits in BF16 whatever the weights' grid, and no setting in the graph prevents it.
@@ -125,8 +105,8 @@ def _default_settings(trial: Trial, facts: Json) -> Check:
     if usual <= limit or not (wide := added(_IN_F32)) <= limit:
         return Check("default settings", usual <= limit, detail)
     facts["required_properties"] = _IN_F32
-    facts["notes"] = [
+    notes.append(
         f"WARNING: this CPU's default 16-bit arithmetic adds KL {usual:.2g} to this model. "
         'Load the build with INFERENCE_PRECISION_HINT="f32".'
-    ]
+    )
     return Check("default settings", True, f"{detail}, and {wide:.2g} with INFERENCE_PRECISION_HINT=f32")

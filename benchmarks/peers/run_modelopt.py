@@ -1,0 +1,24 @@
+"""ModelOpt's default FP8 recipe, as a unified checkpoint: MODEL WINDOWS.json OUTPUT"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import modelopt.torch.quantization as mtq
+import torch
+from modelopt.torch.export import export_hf_checkpoint
+from transformers import AutoModelForCausalLM
+
+
+def main(source: str, windows: str, output: str) -> None:
+    def calibrate(model: Any) -> None:
+        for window in json.loads(Path(windows).read_text("utf-8")):
+            model(torch.tensor([window]))
+
+    model = AutoModelForCausalLM.from_pretrained(source)
+    export_hf_checkpoint(mtq.quantize(model, mtq.FP8_DEFAULT_CFG, calibrate), export_dir=output)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

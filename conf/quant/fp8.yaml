@@ -1,0 +1,6 @@
+# E4M3 weights and inputs in the blocks' linear layers, with static scales. For Ada, Hopper and later GPUs.
+bits: 8
+symmetric: true
+fp8: true
+kv_cache: null  # fp8 or int8, for TensorRT-LLM
+max_kl: 0.5

@@ -1,0 +1,4 @@
+# 2-bit weights, a zero point a group, for GPTQ. Only large models survive it.
+defaults: [int4_asym, _self_]
+bits: 2
+max_kl: 3.0

@@ -1,0 +1,4 @@
+# 3-bit weights, symmetric groups, for GPTQ.
+defaults: [int4_sym, _self_]
+bits: 3
+max_kl: 2.0

@@ -1,0 +1,3 @@
+# A compressed-tensors checkpoint, for vLLM, transformers and qpipe.from_quantized.
+format: compressed_tensors
+device: gpu  # gpu or cpu; the files are the same

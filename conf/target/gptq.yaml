@@ -1,0 +1,3 @@
+# A GPTQ checkpoint, for vLLM, GPTQModel, transformers and qpipe.from_quantized.
+format: gptq
+device: gpu  # gpu or cpu; the files are the same

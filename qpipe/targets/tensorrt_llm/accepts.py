@@ -1,0 +1,136 @@
+"""What TensorRT-LLM can load and run, by layout, device and number of ranks."""
+
+import re
+from collections.abc import Callable
+
+from qpipe.arch.spec import ModelSpec
+from qpipe.config.schema import QuantSettings, Settings
+from qpipe.errors import Findings, nearest
+from qpipe.quantization.grid import Grid
+from qpipe.targets._transformers import accepts
+from qpipe.targets.tensorrt_llm.classes import CLASSIC, ONLY_IN_VLLM, UNIFIED, misfits
+
+OLDEST, FIRST_WITH_FP8 = 80, 89
+AWQ_GROUPS = (64, 128)
+_ARCHITECTURES = {
+    70: ("v100",),
+    75: ("t4",),
+    80: ("a100", "a800", "a30"),
+    86: ("a10", "a10g", "a40", "a6000", "rtx3090"),
+    89: ("l4", "l20", "l40", "l40s", "rtx4090", "rtx6000ada"),
+    90: ("h100", "h200", "h800", "h20", "gh200"),
+    100: ("b100", "b200", "gb200", "b300", "gb300"),
+    120: ("rtx5090", "rtxpro6000"),
+}
+DEVICES = {name: number for number, names in _ARCHITECTURES.items() for name in names}
+
+
+def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: Findings) -> None:
+    _check_device(device, quant, findings)
+    if not (quant.fp8 or (quant.bits == 4 and quant.symmetric)) or quant.block:
+        cause = f"TensorRT-LLM builds hold FP8 or symmetric 4-bit weights, which quant={quant.name} is not."
+        findings.refuse(cause, "use quant=fp8, quant=int4_sym or quant=int4_awq.")
+    else:
+        accepts.check_recipe(quant, "TensorRT-LLM", findings)
+        accepts.refuse_mixing(quant, "TensorRT-LLM", findings)
+    if spec and spec.transformers_type not in (known := {*UNIFIED, *CLASSIC}):
+        cause = f"qpipe knows no class of TensorRT-LLM for this model; it has those for {', '.join(sorted(known))}."
+        findings.refuse(cause, "choose another target: `qpipe list` shows them.")
+
+
+def _check_device(device: str, quant: QuantSettings, findings: Findings) -> None:
+    name = re.sub(r"[ _-]", "", device.lower())
+    number = int(name[2:]) if re.fullmatch(r"sm\d{2,3}", name) else DEVICES.get(name)
+    if number is None:
+        fix = f"did you mean target.device={nearest(name, DEVICES, 0.4) or 'h100'}? Any other can be named as in sm_89."
+        findings.refuse(f"target.device={device} is not one of: {', '.join(DEVICES)}.", fix)
+    elif number < OLDEST:
+        findings.refuse(f"TensorRT-LLM needs sm_{OLDEST} or later, and {device} is sm_{number}.", "set target=gptq.")
+    elif number < FIRST_WITH_FP8 and (quant.fp8 or quant.kv_cache == "fp8"):
+        cause = f"target.device={device} (sm_{number}) has no FP8, which came with sm_{FIRST_WITH_FP8}."
+        findings.refuse(cause, "use quant=int4_awq with no FP8 KV cache, or a device such as l40s or h100.")
+
+
+def check_grids(spec: ModelSpec, grids: dict[str, Grid], settings: Settings, findings: Findings) -> None:
+    if spec.transformers_type not in {*UNIFIED, *CLASSIC}:  # `check` has said so
+        return
+    accepts.check_fused(spec, grids, findings)
+    (_check_classic if settings.target.layout == "classic" else _check_unified)(spec, settings, findings)
+    group = next((grid.group_size for grid in grids.values() if grid.bits == 4 and not grid.block), None)
+    if group is not None and group not in AWQ_GROUPS:
+        cause = f"TensorRT-LLM's 4-bit kernels take groups of 64 or 128, and this build would have {group}."
+        findings.refuse(cause, "set quant.group_size to one of those if it divides the widths, or use quant=fp8.")
+    elif group:
+        accepts.check_widths(spec, grids, (8, group), "TensorRT-LLM", findings)
+    else:
+        accepts.check_widths(spec, grids, (16, 16), "TensorRT-LLM", findings)
+    _check_ranks(spec, settings, group if group in AWQ_GROUPS else None, findings)
+
+
+def _check_unified(spec: ModelSpec, settings: Settings, findings: Findings) -> None:
+    quant = settings.quant
+    if spec.transformers_type in ONLY_IN_VLLM:
+        lack = f"TensorRT-LLM has no class for {spec.family} in the unified layout"
+        if quant.fp8:
+            findings.note(f"WARNING: {lack}: this build is for vLLM. For TensorRT-LLM set target.layout=classic.")
+        else:
+            findings.refuse(f"{lack}.", "set target.layout=classic.")
+    if quant.kv_cache == "int8":
+        findings.note(
+            "WARNING: no runtime is known to read INT8 KV scales in the unified layout; the classic one has them."
+        )
+    if settings.target.tp * settings.target.pp > 1:
+        findings.note("the unified layout has no rank files: give target.tp and target.pp to the runtime as it loads.")
+
+
+def _check_classic(spec: ModelSpec, settings: Settings, findings: Findings) -> None:
+    kind = CLASSIC.get(str(spec.transformers_type))
+    if kind is None:
+        cause = f"the classic layout is written for {', '.join(CLASSIC)}, and not for {spec.family}."
+        findings.refuse(cause, "remove target.layout.")
+        return
+    if differences := misfits(spec, kind):
+        cause = f"TensorRT-LLM's {kind.architecture} differs from this model in {' and '.join(differences)}."
+        findings.refuse(cause, "remove target.layout, or choose another target.")
+    if settings.target.pp > 1 and settings.quant.ignored:
+        cause = "pipeline stages number their blocks anew, so the runtime would leave other layers float."
+        findings.refuse(cause, "remove quant.ignored or target.pp.")
+    if settings.target.pp > 1 and not kind.has_pipeline:
+        findings.refuse(
+            f"TensorRT-LLM's {kind.architecture} has no pipeline stages.", "use target.tp in place of target.pp."
+        )
+    if min(window or spec.max_positions for window in spec.windows) < spec.max_positions:
+        sizes = list(dict.fromkeys(window or spec.max_positions for window in spec.windows))
+        listed = sizes[0] if len(sizes) == 1 else [window or spec.max_positions for window in spec.windows]
+        findings.note(
+            f"the classic layout stores no sliding window: run the engine with max_attention_window_size={listed}."
+        )
+
+
+def _check_ranks(spec: ModelSpec, settings: Settings, group: int | None, findings: Findings) -> None:
+    """A rank's share of a layer's inputs must hold whole groups, or whole runs of 16 for FP8."""
+    writers = {own.shape[1] for own in spec.matrices() if own.kind in ("attention_out", "down", "expert_down")}
+    heads, kv_heads, unit = spec.num_heads, spec.num_kv_heads, group or 16
+
+    def obstacle(tp: int) -> str | None:
+        if heads % tp or (kv_heads % tp and tp % kv_heads):
+            return f"does not divide the {heads} heads and {kv_heads} KV heads"
+        unfit = [width for width in sorted(writers) if width % (tp * unit) and tp > 1]
+        return f"does not cut {unfit[0]} inputs into multiples of {unit}" if unfit else None
+
+    def fitting(fits: Callable[[int], bool], most: int) -> str:
+        return ", ".join(str(count) for count in range(1, most + 1) if fits(count))
+
+    tp, pp, layers = settings.target.tp, settings.target.pp, spec.num_layers
+    if reason := obstacle(tp):
+        findings.refuse(
+            f"target.tp={tp} {reason}.", f"set it to one of: {fitting(lambda own: not obstacle(own), heads)}."
+        )
+    if layers % pp:
+        fix = f"set it to one of: {fitting(lambda own: layers % own == 0, layers)}."
+        findings.refuse(f"target.pp={pp} does not divide the {layers} blocks.", fix)
+
+
+def stored_size(grid: Grid, shape: tuple[int, ...]) -> int:
+    """Scales are float32."""
+    return grid.size(shape) + (4 if grid.fp8 else 2 * shape[0] * grid.groups(shape[1]))
