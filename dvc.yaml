@@ -1,12 +1,12 @@
-# `dvc repro` builds what params.yaml says, with the same stage code and the same cache as `qpipe`.
+# `dvc repro` builds what params.yaml says, with the same stage code as `qpipe`.
 stages:
   plan:
     cmd: qpipe stage plan
     always_changed: true
-    params: [overrides]
+    params:
+    - {params.yaml: null}
     outs:
-      - outputs/plan:
-          cache: false
+    - outputs/plan: {cache: false}
   load:
     cmd: qpipe stage load
     wdir: outputs
@@ -42,3 +42,5 @@ stages:
     wdir: outputs
     always_changed: true
     deps: [plan/job.json, export, verify, benchmark]
+    metrics:
+    - metrics.json: {cache: false}

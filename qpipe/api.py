@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -77,12 +77,14 @@ def run(
         values |= (
             overrides.combinations(overrides.parse([given], sweep=False))[0]
             if isinstance(given, str)
-            else dict(_flat(given))
+            else dict(overrides.flattened(given))
         )
     folders = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir
     with _ONE_AT_A_TIME:
         catalog = Catalog([os.fspath(folder) for folder in folders])
-        plan, estimates = make_plan(compose(values, catalog, config_name.removesuffix(".yaml")), catalog.mappings())
+        name = config_name.removesuffix(".yaml")
+        command = overrides.command_of(values, catalog.flags(name))
+        plan, estimates = make_plan(compose(values, catalog, name), catalog.mappings(), command)
         if verbose:
             terminal.show_plan(plan, estimates)
         report = execute(plan) if plan.settings.stages else None
@@ -94,16 +96,3 @@ def run(
         error.result = result
         raise error
     return result
-
-
-def _flat(given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in given.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        elif isinstance(value, os.PathLike):
-            yield (
-                prefix + key,
-                str(Path(value).absolute()).replace("${", "\\${") if key != "model" else str(Path(value).absolute()),
-            )
-        else:
-            yield prefix + key, list(value) if isinstance(value, tuple) else value

@@ -12,6 +12,12 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_machine(tmp_path_factory):
+    """One worker's benchmark does not hold up the other's tests, nor anyone's real runs."""
+    os.environ["QPIPE_LOCKS"] = str(tmp_path_factory.mktemp("locks"))
+
+
 @pytest.fixture(autouse=True)
 def own_folders(tmp_path, monkeypatch):
     """Every test has its own working folder and cache."""

@@ -15,6 +15,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.commits = {}  # (repository, revision or commit) -> (commit, files)
         self.gated = set()
+        self.dropping = set()  # files whose downloads are cut off
         self.downloads = []  # of whole files
         self.address = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -57,6 +58,9 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"ETag": f'"{hashlib.sha256(files[name]).hexdigest()}"', "X_Repo_Commit": commit}
         if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             return self.answer(206, files[name][int(wanted[1]) : int(wanted[2]) + 1], **headers)
+        if self.command == "GET" and name in self.server.dropping:
+            part = b"" if "Range" in self.headers else files[name][:1000]
+            return self.answer(200, part, **{"Content-Length": len(files[name])}, **headers)
         if self.command == "GET":
             self.server.downloads.append(name)
         return self.answer(200, files[name], **headers)

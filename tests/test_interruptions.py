@@ -5,10 +5,10 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 
 from qpipe.errors import QpipeError
@@ -17,20 +17,29 @@ from qpipe.executor.folder import JobFolder
 from qpipe.executor.outputs import Listing
 from qpipe.executor.stage_process import _check_unchanged
 from qpipe.report.folder import foreign_files
-from qpipe.support import hashing
+from qpipe.support import hashing, quiet
+from tests.hub import Hub
 from tests.models import make_model
-from tests.running import CALIBRATED, COMMAND, RTN, Build, computed, hashes, qpipe, report_of
+from tests.running import CALIBRATED, COMMAND, RTN, SMALL, Build, computed, hashes, qpipe, report_of
 
-# Stops a stage's process at the moment that it is about to put a given file in place.
-PAUSE = """
-import os, sys, time
-def pause(event, arguments):
-    if event in ("os.rename", "open") and any(str(item).endswith(os.environ["PAUSE_AT"]) for item in arguments[:2]):
+# At the moment that a run is about to put a given file in place, it stops there or finds the disk full.
+HOOK = """
+import errno, os, sys, time
+def hook(event, arguments):
+    if event in ("os.rename", "open") and any(str(item).endswith(os.environ["STOP_AT"]) for item in arguments[:2]):
+        if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            return
+        if not os.environ["PAUSED"]:
+            raise OSError(errno.ENOSPC, "No space left on device")
         os.mkdir(os.environ["PAUSED"])
         time.sleep(600)
-if "stage" in sys.orig_argv:
-    sys.addaudithook(pause)
+if "qpipe" in sys.orig_argv:
+    sys.addaudithook(hook)
 """
+STOPS = {
+    "SIGKILL": (lambda pid: os.kill(pid, signal.SIGKILL), -9),
+    "Ctrl-C": (lambda pid: os.killpg(pid, signal.SIGINT), 130),
+}
 
 
 @pytest.fixture(scope="module")
@@ -49,62 +58,109 @@ def wait_for(condition):
         time.sleep(0.05)
 
 
-def stop_at(file, words, stop):
-    Path("hook").mkdir()
-    Path("hook/sitecustomize.py").write_text(PAUSE)
-    env = {"PYTHONPATH": str(Path("hook").resolve()), "PAUSE_AT": file, "PAUSED": str(Path("paused").resolve())}
+def hooked(file, paused=""):
+    Path("hook").mkdir(exist_ok=True)
+    Path("hook/sitecustomize.py").write_text(HOOK)
+    return {"PYTHONPATH": str(Path("hook").resolve()), "STOP_AT": file, "PAUSED": paused}
+
+
+def stop_at(file, words, how):
     process = subprocess.Popen(
         [*COMMAND, *words],
-        env=os.environ | env,
+        env=os.environ | hooked(file, str(Path("paused").resolve())),
         start_new_session=True,
         stderr=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # ignored where tests run in the background
     )
     wait_for(lambda: Path("paused").exists() or process.poll() is not None)
-    children = psutil.Process(process.pid).children(recursive=True)
-    stop(process.pid)
+    STOPS[how][0](process.pid)
     errors = process.communicate(timeout=60)[1]  # ends only when the stage's process has ended too
-    assert children and "Traceback" not in errors
-    return process.returncode
+    Path("paused").rmdir()
+    assert process.returncode == STOPS[how][1] and "Traceback" not in errors, errors
+    return errors
 
 
-@pytest.mark.parametrize(
-    ("stop", "status"),
-    [(lambda pid: os.kill(pid, signal.SIGKILL), -9), (lambda pid: os.killpg(pid, signal.SIGINT), 130)],
-    ids=["SIGKILL", "Ctrl-C"],
-)
-def test_quantize_resumes_at_its_block(clean, stop, status):
-    words, expected = clean
-    assert stop_at("block-0002.safetensors", words, stop) == status
-    assert not Path("out").exists()
+@pytest.mark.parametrize("how", STOPS)
+def test_a_run_stopped_in_every_stage_ends_with_the_same_bytes(clean, how):
+    shutil.copytree(clean[1].parent / "cache/preflight", "cache/preflight")
+    words, expected = [*clean[0], *SMALL, "until=benchmark"], clean[1]
+    for file in ("out/manifest.json", "out/calibration.json", "block-0002.safetensors"):
+        stop_at(file, words, how)
     finished = sorted(Path("cache/scratch").glob("quantize-*/out/[a-z]*"))
     assert [path.stem for path in finished] == ["block-0000", "block-0001", "embedding"]
     for path in finished:
         os.link(path, path.name)  # holds the inode
+    assert "quantize: resuming, with 2 block(s) done" in stop_at("model/generation_config.json", words, how)
+    assert list(Path("cache/scratch").glob("export-*/out/model/openvino_model.bin"))
+    for file in ("out/verify.json", "out/benchmark.json"):
+        stop_at(file, words, how)
+    assert not Path("out").exists()
+    stop_at("partial/model/openvino_model.xml", words, how)
+    assert not Path("out/report.json").exists() and not Path("out/model").exists()
     qpipe(*words)
-    assert computed("out") == ["quantize", "export"] and hashes("out/model") == hashes(expected / "model")
+    assert (
+        computed("out") == []
+        and report_of("out")["verify"]["passed"]
+        and hashes("out/model") == hashes(expected / "model")
+    )
     assert all(Path(path.name).stat().st_nlink == 2 for path in finished)  # these very files went into the cache
     assert not list(Path("cache/jobs").iterdir())
 
 
 def test_the_solver_resumes_at_its_block_after_sigkill(clean):
+    shutil.copytree(clean[1].parent / "cache", "cache")
     words = [clean[0][0], *CALIBRATED, "quant.all_layers=true"]
-    stop_at("block-0002.safetensors", [*words, "until=export", "output=out"], lambda pid: os.kill(pid, signal.SIGKILL))
+    stop_at("block-0002.safetensors", [*words, "until=export", "output=out"], "SIGKILL")
     (finished,) = Path("cache/scratch").glob("quantize-*/out/block-0001.safetensors")
     os.link(finished, "held")
     qpipe(*words, "until=export", "output=out")
-    assert Path("held").stat().st_nlink == 2 and hashes("out/model") == hashes(
-        Build(clean[0][0][6:], *words[1:]).folder
-    )
+    assert Path("held").stat().st_nlink == 2
+    assert hashes("out/model") == hashes(Build(clean[0][0][6:], *words[1:]).folder)
 
 
-def test_a_kill_during_export_leaves_nothing_that_looks_finished(clean):
+def test_a_disk_that_fills_in_a_stage_in_dvc_or_in_delivery(clean):
+    shutil.copytree(clean[1].parent / "cache/preflight", "cache/preflight")
     words, expected = clean
-    stop_at("model/generation_config.json", words, lambda pid: os.killpg(pid, signal.SIGKILL))
-    assert list(Path("cache/scratch").glob("export-*/out/model/openvino_model.bin")) and not Path("out").exists()
+    for file in ("dvc.lock", "block-0001.safetensors", "partial/model/openvino_model.bin"):
+        assert "could not write to the disk" in qpipe(*words, status=1, env=hooked(file)).stderr
+        assert not Path("out/model").exists() and not Path("out/report.json").exists()
     qpipe(*words)
-    assert computed("out") == ["export"] and hashes("out/model") == hashes(expected / "model")
+    assert hashes("out/model") == hashes(expected / "model")
+
+
+def test_a_dropped_download_is_finished_by_the_next_run(clean):
+    shutil.copytree(clean[1].parent / "cache", "cache")
+    hub, source = Hub(), Path(clean[0][0][6:])
+    hub.publish("acme/tiny", {path.name: path.read_bytes() for path in source.iterdir()})
+    env = {"HF_ENDPOINT": hub.address, "HF_HOME": str(Path("hub").resolve()), "HF_HUB_DISABLE_XET": "1"}
+    hub.dropping, words = {"model.safetensors"}, ["model=acme/tiny", *clean[0][1:]]
+    assert "cannot be fetched from the Hub" in qpipe(*words, status=2, env=env).stderr and not Path("out").exists()
+    hub.dropping = set()
+    qpipe(*words, env=env)
+    hub.shutdown()
+    assert computed("out") == [] and hashes("out/model") == hashes(clean[1] / "model")
+
+
+def test_a_timing_has_the_machine_to_itself():
+    def entered(kind, name):
+        code = f"import sys\nfrom qpipe.support import quiet\nwith quiet.{kind}():\n open('{name}', 'w')\n sys.stdin.read()"
+        return subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+    work = entered("working", "work")
+    wait_for(Path("work").exists)
+    timing = entered("timing", "timing")
+    assert "waiting until" in timing.stderr.readline()
+    with quiet.working(briefly=True):  # a plan does not queue
+        pass
+    later = entered("working", "later")
+    assert "another run is timing" in later.stderr.readline() and not Path("timing").exists()
+    work.communicate("")
+    wait_for(Path("timing").exists)
+    assert not Path("later").exists()
+    timing.communicate("")
+    later.communicate("")
+    assert Path("later").exists()
 
 
 def test_two_runs_at_once_compute_once(clean):
@@ -139,7 +195,7 @@ def exported(clean):
     return JobFolder(Path("job").resolve()), report_of("out") | {"name": "new"}
 
 
-@pytest.mark.parametrize("step", range(8))
+@pytest.mark.parametrize("step", range(10))
 def test_delivery_cut_at_any_step_never_pairs_a_report_with_another_build(clean, exported, monkeypatch, step):
     output, done = Path("out").resolve(), []
 
@@ -154,7 +210,7 @@ def test_delivery_cut_at_any_step_never_pairs_a_report_with_another_build(clean,
     with monkeypatch.context() as patch:
         for name in ("rename", "replace"):
             patch.setattr(os, name, cutting(getattr(os, name)))
-        if step < 7:
+        if step < 9:
             with pytest.raises(KeyboardInterrupt):
                 delivery.deliver(*exported, output)
         else:
@@ -165,7 +221,7 @@ def test_delivery_cut_at_any_step_never_pairs_a_report_with_another_build(clean,
     assert foreign_files(output) == []
     delivery.deliver(*exported, output)
     assert hashes(output / "model") == hashes("job/export/model")
-    assert sorted(os.listdir(output)) == ["model", "report.html", "report.json"]  # noqa: PTH208
+    assert sorted(os.listdir(output)) == ["README.md", "model", "report.html", "report.json"]  # noqa: PTH208
 
 
 def test_no_two_builds_share_a_file(exported, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from qpipe.executor.dvc_job import stage_definitions
+from qpipe.executor.pipeline import IGNORED, pipeline_text
 from tests.models import edit_tensors
 from tests.running import ROOT, RTN, SMALL, W8A8, computed, hashes, qpipe, report_of
 
@@ -38,7 +39,7 @@ def first(first_run):
 def test_the_main_job(first_run, first):
     folder, done, temp_untouched = first_run
     report = report_of(first)
-    assert sorted(path.name for path in first.iterdir()) == ["model", "report.html", "report.json"]
+    assert sorted(path.name for path in first.iterdir()) == ["README.md", "model", "report.html", "report.json"]
     assert report["format_version"] == 1 and computed(first) == STAGES
     assert report["size_bytes"] == sum(path.stat().st_size for path in (first / "model").iterdir())
     assert report["verify"]["passed"] and "GenAI" in report["verify"]["runtime"] and report["verify"]["kl"] < 0.02
@@ -150,23 +151,41 @@ def test_dvc_repro_shares_the_cache(tiny, first):
     assert computed("out") == []
 
 
-def test_dvc_yaml_has_the_executors_stages():
-    committed = yaml.safe_load((ROOT / "dvc.yaml").read_text())["stages"]
-    assert {name: committed[name] for name in STAGES} == {
-        name: stage | {"wdir": "outputs"} for name, stage in stage_definitions().items()
-    }
+def test_the_clones_pipeline_is_the_one_that_init_writes():
+    assert (ROOT / "dvc.yaml").read_text() == pipeline_text() and (ROOT / "outputs/.gitignore").read_text() == IGNORED
     assert "dir = ~/.cache/qpipe/dvc" in (ROOT / ".dvc/config").read_text()
 
 
-def test_a_sweep(tiny):
-    words = [f"model={tiny}", "quant=int8,int4_sym", "quant.group_size=32,48", RTN, "until=export", "output=sweep"]
-    done = qpipe("-m", *words, status=2)
-    assert "quant.group_size does not apply to this recipe; 2 jobs collapsed into one" in done.stdout
-    assert "48 does not divide" in done.stderr
-    builds = ["tiny-int4_sym-openvino-group_size=32", "tiny-int8-openvino"]
-    assert sorted(path.name for path in Path("sweep").iterdir()) == ["report.csv", "report.html", *builds]
-    assert computed(f"sweep/{builds[0]}") == ["quantize", "export"]
-    rows = [line.split(",")[1:3] for line in Path("sweep/report.csv").read_text().splitlines()[1:]]
-    assert rows == [[builds[1], "unverified"], [builds[0], "unverified"], [builds[0][:-2] + "48", "refused"]]
-    Path("sweep/report.csv").write_text("my own table")
-    assert "would be overwritten" in qpipe("-m", *words, status=2).stderr
+def test_the_card_says_what_went_in_and_an_edited_one_is_kept(tiny, first):
+    shutil.copytree(first, "out")
+    card, report = Path("out/README.md").read_text("utf-8"), report_of("out")
+    facts = [*report["source"]["sha256"].values(), report["calibration"]["files"][0]["sha256"], report["command"]]
+    assert all(fact in card for fact in (*facts, report["environment"]["libraries"]["torch"], "activation_bits: 8"))
+    Path("out/README.md").write_text(mine := card + "My own words.\n")
+    done = qpipe(*shlex.split(report["command"])[1:], "output=out")
+    assert (
+        computed("out") == [] and Path("out/README.md").read_text("utf-8") == mine and "has been edited" in done.stdout
+    )
+
+
+def test_gc_frees_by_last_use_and_only_what_is_qpipes(tiny, first):
+    mine = [Path("cache/scratch/notes.txt"), Path("cache/jobs/cv.pdf"), Path("cache/dvc/files/md5/ab") / ("c" * 30)]
+    for path in mine:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    for path in Path("cache").rglob("*"):
+        os.utime(path, (1e9, 1e9))
+    words, before = [f"model={tiny}", *W8A8, "until=export", "output=out"], hashes("cache")
+    assert "would free" in qpipe("gc", "--dry-run").stdout and hashes("cache") == before
+    qpipe(*words)
+    assert "2 stage(s)" in qpipe("gc", "--keep-days", "1").stdout  # verify and benchmark
+    assert "0 stage(s)" in qpipe("gc", "--keep-size", "1GB").stdout
+    assert len(list(Path("cache/dvc/runs").glob("*/*/*"))) == 4
+    stored = {*Path("cache/dvc/files/md5").glob("*/*")}
+    assert all(
+        Path("cache/dvc/files/md5", own["md5"][:2], own["md5"][2:]) in stored
+        for own in report_of("out")["files"].values()
+    )
+    assert "4 stage(s)" in qpipe("gc").stdout and hashes("out/model") == hashes(first / "model")
+    assert {path for path in Path("cache").rglob("*") if path.is_file()} == {*mine, Path("cache/in-use.lock")}
+    assert "is not a size" in qpipe("gc", "--keep-size", "big", status=2).stderr

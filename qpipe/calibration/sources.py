@@ -20,6 +20,7 @@ _DATA_SETS = {
         "scoring": "allenai/c4/en/c4-validation.00000-of-00008.json.gz",
     },
 }
+NAMED_TEXTS = ("default", *_DATA_SETS)
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,10 @@ def find_text(key: str, source: str, use: Use) -> TextSource:
         return TextSource(key, source, (path.absolute(),))
     if path.exists():
         raise refusal(f"{key}={source} is not a plain file.", "name one text or JSONL file.")
-    names = ["default", *_DATA_SETS]
-    guess = nearest(source, names, cutoff=0.6)
-    fix = f"did you mean {key}={guess}?" if guess else f"name a text or JSONL file, or one of: {', '.join(names)}."
+    guess = nearest(source, NAMED_TEXTS, cutoff=0.6)
+    fix = (
+        f"did you mean {key}={guess}?" if guess else f"name a text or JSONL file, or one of: {', '.join(NAMED_TEXTS)}."
+    )
     raise refusal(f"{key}={source}: no such file or data set.", fix)
 
 

@@ -68,8 +68,12 @@ def read_header(path: Path) -> Header:
             start, actual = file.read(64), path.stat().st_size
             refuse_lfs_pointer(start, path)
             length = int.from_bytes(start[:8], "little")
-            if length > MAX_HEADER_BYTES or start[8:9] not in (b"{", b""):
+            if start[8:9] not in (b"{", b""):
                 raise _damaged(path, "is not a safetensors file")
+            if length > MAX_HEADER_BYTES:
+                raise _damaged(
+                    path, f"is not a safetensors file, or its header is past the limit of {MAX_HEADER_BYTES:,} bytes"
+                )
             if 8 + length > actual:
                 raise _damaged(path, f"is truncated: its {actual:,} bytes end inside the header")
             file.seek(8)

@@ -18,18 +18,24 @@ Quantize a Hugging Face language model and prove that the build runs.
   qpipe model=smollm2_135m quant=int4_sym target=openvino
   qpipe model=./my-model quant=int4_asym quant.group_size=32 until=plan
   qpipe -m model=smollm2_135m quant=int8,int4_sym
-  qpipe list
+
+other commands, each with its own --help:
+  qpipe list                 the families, by target and recipe
+  qpipe compare BUILD ...    one report on existing builds, other tools' too
+  qpipe reproduce BUILD      rebuild it, and compare the bytes
+  qpipe init                 make this git repository a DVC pipeline
+  qpipe gc                   free the cache
 
 exit status: 0 done, 2 refused, 3 failed verification, 1 anything else"""
 
 
-class _Parser(argparse.ArgumentParser):
+class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise refusal(f"{message}.", "settings are written key=value; see `qpipe --help`.")
+        raise refusal(f"{message}.", f"settings are written key=value; see `{self.prog} --help`.")
 
 
-def _parser() -> _Parser:
-    parser = _Parser("qpipe", description=_DESCRIPTION, formatter_class=argparse.RawTextHelpFormatter, add_help=False)
+def _parser() -> Parser:
+    parser = Parser("qpipe", description=_DESCRIPTION, formatter_class=argparse.RawTextHelpFormatter, add_help=False)
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="a group's option or a setting")
     parser.add_argument("-m", "--multirun", action="store_true", help="run every combination of comma-separated values")
     parser.add_argument(

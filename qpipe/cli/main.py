@@ -1,11 +1,14 @@
 """The `qpipe` command. Imports wait until the words are read: a stage's process needs few of them."""
 
+import importlib
 import os
 import sys
 from collections.abc import Sequence
 
 from qpipe import errors
 from qpipe.support.environment import cache_folder, turn_off_telemetry
+
+_COMMANDS = ("stage", "list", "compare", "reproduce", "init", "gc")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -16,17 +19,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.execv(sys.executable, [sys.executable, "-X", "utf8", "-P", "-m", "qpipe", *sys.argv[1:]])
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        if words[:1] == ["stage"]:
-            from qpipe.cli.stage import stage_command
-
-            return stage_command(words[1:])
-        if words[:1] == ["list"]:
-            from qpipe.cli.listing import list_command
-
-            return list_command(words[1:])
-        from qpipe.cli.build import build_command
-
-        return build_command(words)
+        name = words.pop(0) if words and words[0] in _COMMANDS else "build"
+        module = importlib.import_module(f"qpipe.cli.{'listing' if name == 'list' else name}")
+        return getattr(module, f"{name}_command")(words)
     except KeyboardInterrupt:
         print("\ninterrupted: run the same command to resume.", file=sys.stderr)
         return errors.INTERRUPTED

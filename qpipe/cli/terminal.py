@@ -11,16 +11,16 @@ from pathlib import Path
 
 from qpipe.arch.spec import ModelSpec, Module
 from qpipe.arch.wiring import END_ROLES, EXPERT_ROLES
-from qpipe.errors import Problem, some_of
+from qpipe.errors import DONE, NOT_VERIFIED, Problem, some_of
 from qpipe.plan.types import Estimates, Plan, Text
 from qpipe.quantization.grid import BACKUP
+from qpipe.report.points import HEADINGS, Point, table_rows
 from qpipe.report.summary import summary_rows, verdict_problems
-from qpipe.report.sweep import HEADINGS, Row
 from qpipe.support import units
 from qpipe.support.files import Json
 
 
-def _table(rows: Iterable[Sequence[str]]) -> None:
+def show_table(rows: Iterable[Sequence[str]]) -> None:
     """Aligned columns. A cell may have several lines."""
     lines = [line for row in rows for line in zip_longest(*(cell.split("\n") for cell in row), fillvalue="")]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -62,7 +62,7 @@ def show_plan(plan: Plan, estimates: Estimates) -> None:
     needs = f"about {units.duration(sum(estimates.seconds.values()))}{download}; memory {memory}; disk {disk}"
     bits = 8 * estimates.size / spec.parameters
     print("plan")
-    _table(
+    show_table(
         [
             ("model", f"{plan.source.label}{commit}\n{source}"),
             ("recipe", "\n".join([f"{settings.quant.name} by {plan.method_name}", *_precisions(plan)])),
@@ -122,7 +122,7 @@ def _short_name(spec: ModelSpec, role: str) -> str:
 
 
 def show_families(rows: list[Sequence[str]], remarks: list[str]) -> None:
-    _table(rows)
+    show_table(rows)
     print("\n".join(["", *remarks]))
 
 
@@ -133,15 +133,19 @@ def show_report(report: Json, output: Path, shown_notes: Sequence[str]) -> None:
     ]
     if "export" in report["stages"]:
         rows.append(("build", "", _short(output / "model")))
-    _table(rows)
+    show_table(rows)
     show_problems(verdict_problems(report))
 
 
-def show_sweep(rows: list[Row], folder: Path | None) -> None:
-    print("\nsweep")
-    _table([HEADINGS, *(row.cells() for row in rows)])
-    for row in rows:
-        if row.note:
-            print(f"  {row.build}: {row.note}")
+def status_of(report: Json) -> int:
+    return NOT_VERIFIED if "verify" in report["stages"] and verdict_problems(report) else DONE
+
+
+def show_points(title: str, points: list[Point], folder: Path | None) -> None:
+    print(f"\n{title}")
+    show_table([HEADINGS, *table_rows(points)])
+    for point in points:
+        if point.note:
+            print(f"  {point.name}: {point.note}")
     if folder:
         print(f"  reports: {_short(folder / 'report.html')}, {_short(folder / 'report.csv')}")

@@ -14,15 +14,30 @@ from omegaconf.errors import OmegaConfBaseException
 from qpipe.config.mapping import Mapping
 from qpipe.config.typed import build
 from qpipe.errors import Findings, Problem, Refusal, nearest, one_line, refusal
-from qpipe.support.files import Json, read_text
+from qpipe.support.files import MAX_NESTING, Json, read_text
 
 SHIPPED = Path(__file__).parent.parent / "conf"
 GROUPS = ("model", "arch", "calib", "quant", "target")
-MAX_CONFIG_BYTES = 2**20
+MAX_CONFIG_BYTES, MAX_CONFIG_VALUES = 2**20, 10_000
+
+
+def _check_extent(text: str) -> None:
+    """Before anything is built: aliases let a few lines stand for billions of values."""
+    total, opened, sizes = 0, list[tuple[str | None, int]](), dict[str | None, int]()
+    for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = 1 + total - before
+        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else isinstance(event, yaml.NodeEvent)
+        if total > MAX_CONFIG_VALUES or len(opened) > MAX_NESTING:
+            raise OverflowError(f"{MAX_CONFIG_VALUES:,} keys and values, nested {MAX_NESTING} deep")
 
 
 @lru_cache(256)
 def _parsed(text: str) -> Any:
+    _check_extent(text)
     return OmegaConf.to_container(OmegaConf.create(text))
 
 
@@ -35,6 +50,8 @@ def _is_shipped(path: Path) -> bool:
 def read_yaml(path: Path) -> Json:
     try:
         value = copy.deepcopy(_parsed(read_text(path, MAX_CONFIG_BYTES)))
+    except OverflowError as error:
+        raise refusal(f"{path} is past the limit of {error}.", "check that it is the right file.") from None
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError, AssertionError) as error:
         raise refusal(f"{path} is not valid YAML: {one_line(error)}", "correct the file.") from None
     if not isinstance(value, dict):
@@ -60,6 +77,11 @@ class Catalog:
                         cause = f"{path} has the same name as {options[path.stem]}, which would hide it."
                         findings.refuse(cause, f"rename it. `defaults: [{path.stem}, _self_]` in it extends the other.")
         findings.raise_problems()
+
+    def flags(self, config_name: str) -> list[str]:
+        """Those that give a command this catalog and this top-level file."""
+        folders = [word for folder in self.folders[1:] for word in ("--config-dir", str(folder))]
+        return folders + ([] if config_name == "config" else ["--config-name", config_name])
 
     def find(self, group: str, name: str) -> Path:
         options = self.options[group]

@@ -5,9 +5,13 @@ paths with spaces or accents and turns a commit such as 1234e56 into a float.
 """
 
 import itertools
+import json
 import math
+import os
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -34,7 +38,8 @@ def parse(words: Sequence[str], sweep: bool) -> dict[str, list[Any]]:
                 raise refusal(f"{word!r} is not a setting.", "write key=value, as in `qpipe model=smollm2_135m`.")
             if key.startswith("hydra."):
                 raise refusal(
-                    f"{key} has no effect on qpipe.", "set output= for the folder, QPIPE_CACHE for the cache."
+                    f"{key} has no effect on qpipe.",
+                    "set output= for the folder, QPIPE_CACHE for the cache; hydra.launcher.* goes with -m.",
                 )
             choices[key] = _values(key, text, sweep)
             if len(choices[key]) > 1 and not sweep:
@@ -48,6 +53,31 @@ def combinations(choices: dict[str, list[Any]]) -> list[dict[str, Any]]:
     if not 0 < count <= MAX_SWEEP:
         raise refusal(f"the sweep has {count:,} jobs.", f"list from 1 to {MAX_SWEEP:,} combinations.")
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
+
+
+def command_of(values: dict[str, Any], flags: Sequence[str] = ()) -> str:
+    """The shell command that `parse` reads as these values."""
+
+    def text(value: Any) -> str:
+        if isinstance(value, list | tuple):
+            return "[" + ",".join(f"'{item}'" if "," in str(item) else str(item) for item in value) + "]"
+        if isinstance(value, str):
+            return f"'{value}'" if value in ("null", "") or _unquoted(value) != value else value
+        return json.dumps(value)
+
+    return shlex.join(["qpipe", *flags, *(f"{key}={text(value)}" for key, value in values.items())])
+
+
+def flattened(given: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested settings under their dotted keys."""
+    for key, value in given.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{key}.")
+        elif isinstance(value, os.PathLike):
+            path = str(Path(value).absolute())
+            yield f"{prefix}{key}", path if key == "model" else path.replace("${", "\\${")
+        else:
+            yield f"{prefix}{key}", list(value) if isinstance(value, tuple) else value
 
 
 def _split(text: str) -> list[str]:

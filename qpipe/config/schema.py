@@ -139,6 +139,7 @@ class Settings:
     output: str | None = setting(None, "the build's folder; null: outputs/<model>-<quant>-<target>")
     threads: int | None = setting(None, "threads; null: every core. Never changes the build", low=1, high=1024)
     max_memory: str | None = setting(None, "refuse a plan that needs more, such as 8GB; null: what is free")
+    remote: str | None = setting(None, "a DVC remote that machines share stages through: a name, a URL or a folder")
     format_version: int = setting(RECIPE_VERSION, "version of these settings", low=1, high=RECIPE_VERSION)
 
     @property

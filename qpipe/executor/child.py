@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 import traceback
@@ -15,7 +16,7 @@ from qpipe.errors import Problem, QpipeError, Refusal, failure, one_line
 from qpipe.executor.folder import JobFolder
 from qpipe.support import machine, progress, units
 from qpipe.support.environment import cache_folder
-from qpipe.support.files import read_json, write_json
+from qpipe.support.files import Json, read_json, write_json
 from qpipe.support.processes import exit_with_parent
 
 DRIVER = "QPIPE_DRIVER_PID"  # set when `qpipe` runs the stage, unset under `dvc repro`
@@ -27,11 +28,24 @@ def child_environment() -> dict[str, str]:
     return {DRIVER: str(os.getpid()), "QPIPE_CACHE": str(cache_folder()), "PYTHONUTF8": "1"}
 
 
+def is_disk_error(error: Exception) -> bool:
+    return getattr(error, "errno", None) in _DISK_ERRORS or any(words in str(error) for words in _DISK_WORDS)
+
+
+def run_child(name: str, job: JobFolder, inputs: Json) -> None:
+    """One of the steps that are no DVC stage."""
+    write_json(job.inputs(name), inputs)
+    job.error(name).unlink(missing_ok=True)
+    command = [sys.executable, "-P", "-m", "qpipe", "stage", name]
+    if status := subprocess.run(command, cwd=job.root, env=os.environ | child_environment(), check=False).returncode:
+        raise child_error(name, job, status)
+
+
 def explain(error: Exception, doing: str, place: Path) -> QpipeError:
     """An unplanned error as a message. `place` is where the step was writing."""
     if isinstance(error, QpipeError):
         return error
-    if getattr(error, "errno", None) in _DISK_ERRORS or any(words in str(error) for words in _DISK_WORDS):
+    if is_disk_error(error):
         free = units.size(machine.free_disk(place))
         cause = f"{doing} could not write to the disk that holds {place} ({free} free): {one_line(error)}"
         return failure(cause, "free some space or raise the file size limit, then run the same command to resume.")

@@ -1,5 +1,7 @@
 """A job's stage outputs -> report.json."""
 
+import platform
+
 from qpipe import __version__
 from qpipe.arch.matching import TensorMap
 from qpipe.arch.model import MANIFEST, float_size
@@ -77,7 +79,10 @@ def collect_report(job: JobFolder, seconds: dict[str, float]) -> Json:
         "verify": verify or UNVERIFIED,
         "benchmark": stored("benchmark", "benchmark.json") or None,
         "notes": notes,
+        "command": facts["command"],
         "settings": settings,
+        "mapping": facts["mapping"],
+        "paths": facts["paths"],
         "method": facts["method"],
         "source": {
             "id": settings["model"]["id"],
@@ -89,7 +94,10 @@ def collect_report(job: JobFolder, seconds: dict[str, float]) -> Json:
         "calibration": calibration,
         "environment": {
             "qpipe": __version__,
+            "code": inputs["load"]["code"],
+            "python": platform.python_version(),
             "cpu": machine.cpu_name(),
+            "gpu": inputs.get("quantize", {}).get("options", {}).get("gpu"),
             "libraries": {name: found for own in inputs.values() for name, found in own["libraries"].items()},
         },
         "files": files,

@@ -10,20 +10,22 @@ from qpipe.executor.child import explain
 from qpipe.executor.folder import JobFolder
 from qpipe.executor.outputs import is_intact, listed_hashes
 from qpipe.plan.output import check_output
-from qpipe.report.folder import MODEL, PAGE, PARTIAL, REPORT
+from qpipe.report.card import is_unedited, model_card
+from qpipe.report.folder import CARD, MODEL, PAGE, PARTIAL, REPORT
 from qpipe.report.page import build_page
 from qpipe.support.files import Json, files_in, locked, read_json, write_json, write_text
 from qpipe.support.hashing import file_hash, is_quick, remember
+from qpipe.support.quiet import working
 
 LINK_FROM_BYTES = 2**30
 
 
 def deliver(job: JobFolder, report: Json, output: Path) -> None:
-    if not is_intact(job.output("export")):
-        raise failure("the stored build has been changed or damaged.", "run the same settings with `qpipe`.")
     try:
         output.mkdir(parents=True, exist_ok=True)
-        with locked(output):
+        with locked(output), working():
+            if not is_intact(job.output("export")):
+                raise failure("the stored build has been changed or damaged.", "run the same settings with `qpipe`.")
             check_output(output)  # again: hours may have passed
             _keep_verdict(report, output / REPORT)
             _deliver(job, report, output)
@@ -44,7 +46,11 @@ def _deliver(job: JobFolder, report: Json, output: Path) -> None:
     partial.mkdir(exist_ok=True)
     for name in (MODEL, "old"):
         shutil.rmtree(partial / name, ignore_errors=True)
+    keeps_card = (output / CARD).exists() and not is_unedited(output / CARD)
+    if keeps_card:
+        report["notes"].append(f"{CARD} has been edited, so it is kept as it is. Delete it to get this build's card.")
     try:
+        write_text(partial / CARD, model_card(report))
         write_text(partial / PAGE, build_page(report))
         write_json(partial / REPORT, report)
         if not _holds(model, job.output("export") / MODEL, hashes):
@@ -57,13 +63,14 @@ def _deliver(job: JobFolder, report: Json, output: Path) -> None:
     if (partial / MODEL).exists():
         if (output / REPORT).exists():
             (output / REPORT).replace(partial / f"old-{REPORT}")
-        (output / PAGE).unlink(missing_ok=True)
+        for name in (PAGE,) if keeps_card else (PAGE, CARD):
+            (output / name).unlink(missing_ok=True)
         if model.exists():
             model.rename(partial / "old")
         (partial / MODEL).rename(model)
         for name, value in hashes.items():
             remember(model / name, value, "md5")
-    for name in (PAGE, REPORT):
+    for name in (PAGE, REPORT) if keeps_card else (CARD, PAGE, REPORT):
         (partial / name).replace(output / name)
     shutil.rmtree(partial)
 

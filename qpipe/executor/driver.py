@@ -1,36 +1,53 @@
 """Runs one plan to its end."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 from qpipe.executor import preflight
 from qpipe.executor.collect import collect_report
 from qpipe.executor.delivery import deliver
-from qpipe.executor.folder import new_job
+from qpipe.executor.folder import JobFolder, new_job
 from qpipe.executor.job import write_job
 from qpipe.plan.keys import finished_marks
 from qpipe.plan.types import Plan
 from qpipe.support.files import Json, read_json, write_text
+from qpipe.support.quiet import working
 
 
 def execute(plan: Plan) -> Json:
     """Run or restore the stages, deliver the build if there is one, and return the report."""
+    with computed(plan) as (job, report):
+        if "export" in report["stages"]:
+            deliver(job, report, plan.output)
+    return report
+
+
+@contextmanager
+def computed(
+    plan: Plan, check: Callable[[dict[str, Json]], None] | None = None, tries_target: bool = True
+) -> Iterator[tuple[JobFolder, Json]]:
+    """A job with its stages' outputs, and its report. `check` may refuse the stages' inputs before any of them runs."""
     from qpipe.executor.dvc_job import DvcJob  # importing DVC takes a second, which `until=plan` is spared
+    from qpipe.executor.remote import Remote
 
     seconds: dict[str, float] = {}
     first_slow = "calibrate" if plan.needs == "statistics" else "quantize"
-    with new_job() as job, preflight.started(plan, job) as tried:
-        start = time.monotonic()  # fetching and hashing the source count as loading it
-        marks = finished_marks(write_job(plan, plan.settings.stages, job, tried))
-        dvc = DvcJob(job)
-        for stage in plan.settings.stages:
-            if stage == first_slow:
-                tried()
-            dvc.reproduce(stage)
-            write_text(marks[stage], "")
-            seconds[stage], start = time.monotonic() - start, time.monotonic()
-            if stage == "verify" and not read_json(job.output(stage) / "verify.json")["passed"]:
-                break
-        report = collect_report(job, seconds)
-        if "export" in seconds:
-            deliver(job, report, plan.output)
-    return report
+    remote = Remote(plan.settings.remote) if plan.settings.remote else None
+    with new_job() as job:
+        with preflight.started(plan, job) if tries_target else nullcontext(lambda: None) as tried:
+            start = time.monotonic()  # fetching and hashing the source count as loading it
+            with working():
+                inputs = write_job(plan, plan.settings.stages, job, tried)
+            if check:
+                check(inputs)
+            marks, dvc = finished_marks(inputs), DvcJob(job, remote)
+            for stage in plan.settings.stages:
+                if stage == first_slow:
+                    tried()
+                dvc.reproduce(stage)
+                write_text(marks[stage], "")
+                seconds[stage], start = time.monotonic() - start, time.monotonic()
+                if stage == "verify" and not read_json(job.output(stage) / "verify.json")["passed"]:
+                    break
+        yield job, collect_report(job, seconds)

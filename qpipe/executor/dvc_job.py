@@ -5,35 +5,33 @@ import os
 import shlex
 import shutil
 import sys
-from contextlib import chdir, suppress
+from collections.abc import Iterator
+from contextlib import chdir, contextmanager, nullcontext, suppress
+from pathlib import Path
 from typing import Any
 
 import yaml
 from dvc.exceptions import DvcException
 from dvc.repo import Repo
+from dvc.stage.cache import _get_stage_hash
 from dvc.stage.exceptions import StageCmdFailedError
 
-from qpipe.config.schema import UPSTREAM
 from qpipe.errors import failure
 from qpipe.executor.child import child_environment, child_error
 from qpipe.executor.folder import JobFolder
+from qpipe.executor.objects import dvc_cache, object_name
 from qpipe.executor.outputs import is_intact, md5
+from qpipe.executor.pipeline import stage_definitions
+from qpipe.executor.remote import Remote
 from qpipe.executor.stage_process import DVC_STATE, scratch_folder
 from qpipe.support.environment import cache_folder, temporary_variables
-from qpipe.support.files import Json, locked, write_text
-
-
-def stage_definitions() -> dict[str, Json]:
-    """DVC keys a run on this text, so the committed dvc.yaml must say the same. A test holds it to that."""
-    return {
-        name: {"cmd": f"qpipe stage {name}", "deps": [f"plan/{name}.json", *upstream], "outs": [name]}
-        for name, upstream in UPSTREAM.items()
-    }
+from qpipe.support.files import locked, write_text
+from qpipe.support.quiet import working
 
 
 class DvcJob:
-    def __init__(self, job: JobFolder) -> None:
-        self._job, self._cache = job, cache_folder() / "dvc"
+    def __init__(self, job: JobFolder, remote: Remote | None = None) -> None:
+        self._job, self._cache, self._remote = job, dvc_cache(), remote
         write_text(job.root / "dvc.yaml", yaml.safe_dump({"stages": stage_definitions()}))
         write_text(job.root / ".dvc" / "config", "[core]\nno_scm = true\n")
         # `qpipe` in the stages' commands must be this very installation, on the PATH or not.
@@ -51,7 +49,14 @@ class DvcJob:
         def waiting() -> None:
             print(f"{stage}: waiting for another run that is computing it", file=sys.stderr)
 
-        with locked(cache_folder() / "locks" / scratch.name, waiting):
+        # The benchmark's own process takes the machine for itself, and only if the stage is not cached.
+        with (
+            locked(cache_folder() / "locks" / scratch.name, waiting),
+            nullcontext() if stage == "benchmark" else working(),
+        ):
+            entries = self._entries(stage)
+            if self._remote and not any(entries.glob("[0-9a-f]*")):
+                self._remote.pull(entries)
             try:
                 self._run(stage, force=False)
                 sound = is_intact(self._job.output(stage)) and self._is_listed(stage)
@@ -64,8 +69,23 @@ class DvcJob:
                     raise failure(f"the cache keeps damaging the output of {stage}.", f"delete {cache_folder()}.")
             with locked(cache_folder() / "locks" / f"{scratch.name}.scratch"):
                 shutil.rmtree(scratch, ignore_errors=True)
+            listing = self._listing(stage)
+            for entry in (own for own in entries.glob("[0-9a-f]*") if listing.encode() in own.read_bytes()):
+                with suppress(PermissionError):
+                    entry.touch()  # `qpipe gc` goes by the last use
+                if self._remote:
+                    self._remote.push(entry)
 
-    def _run(self, stage: str, force: bool) -> None:
+    def _entries(self, name: str) -> Path:
+        """The run cache's folder for the stage's present inputs."""
+        with self._repo() as repo:
+            stage = repo.stage.get_target(name)
+            stage.save_deps()
+            key = _get_stage_hash(stage)
+        return self._cache / "runs" / key[:2] / key
+
+    @contextmanager
+    def _repo(self) -> Iterator[Any]:
         config = {
             "core": {"analytics": False, "check_update": False, "site_cache_dir": str(self._job.state / "dvc")},
             "cache": {"dir": str(self._cache), "type": "hardlink,copy"},  # with reflink first, DVC copies
@@ -73,6 +93,10 @@ class DvcJob:
         search = os.pathsep.join(["./.state/bin", os.environ.get("PATH", os.defpath)])
         variables = {**child_environment(), "PATH": search, "SHELL": "/bin/sh"}
         with temporary_variables(variables), chdir(self._job.root), Repo(config=config) as repo:
+            yield repo
+
+    def _run(self, stage: str, force: bool) -> None:
+        with self._repo() as repo:
             try:
                 with temporary_variables({DVC_STATE: repo.site_cache_dir}):
                     repo.reproduce(stage, single_item=True, force=force)
@@ -85,11 +109,12 @@ class DvcJob:
                     raise cause from None
                 raise
 
+    def _listing(self, stage: str) -> str:
+        return yaml.safe_load((self._job.root / "dvc.lock").read_text("utf-8"))["stages"][stage]["outs"][0]["md5"]
+
     def _is_listed(self, stage: str) -> bool:
         """Whether DVC's own list of the output is whole. It reruns a stage for a damaged one, but never mends it."""
-        lock = yaml.safe_load((self._job.root / "dvc.lock").read_text("utf-8"))
-        name = lock["stages"][stage]["outs"][0]["md5"]
-        path = self._cache / "files" / "md5" / name[:2] / name[2:]
+        path = self._cache / object_name(name := self._listing(stage))
         return path.exists() and f"{md5(path)}.dir" == name
 
     def _evict(self, stage: str) -> None:

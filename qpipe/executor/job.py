@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
+from qpipe.calibration.sources import NAMED_TEXTS
 from qpipe.executor.folder import JobFolder
 from qpipe.plan import keys
 from qpipe.plan.reading import locate_tensors
@@ -14,6 +15,20 @@ from qpipe.support.files import Json, write_json
 from qpipe.support.hashing import file_hash, stamp
 from qpipe.support.progress import track
 from qpipe.support.reading import fits_page_cache
+
+
+def _own_mapping(plan: Plan) -> Json | None:
+    """One from the user's config folder, which a rebuild elsewhere would not find."""
+    return None if plan.reading.mapping.shipped or plan.settings.arch else asdict(plan.reading.mapping)
+
+
+def _local_paths(plan: Plan) -> dict[str, str]:
+    """Where the settings that name local files pointed, from any working folder."""
+    own = plan.settings
+    named = {"model.id": own.model.id, "model.base": own.model.base, "quant.imatrix": own.quant.imatrix}
+    named |= {"calib.source": own.calib.source, "verify.source": own.verify.source}
+    paths = {key: Path(value).expanduser() for key, value in named.items() if value and value not in NAMED_TEXTS}
+    return {key: str(path.absolute()) for key, path in paths.items() if path.exists()}
 
 
 def write_job(plan: Plan, stages: tuple[str, ...], job: JobFolder, preflight: Callable[[], None]) -> dict[str, Json]:
@@ -47,6 +62,9 @@ def write_job(plan: Plan, stages: tuple[str, ...], job: JobFolder, preflight: Ca
         "method": plan.method_name,
         "settings": asdict(plan.settings),
         "notes": plan.notes,
+        "command": plan.command,
+        "mapping": _own_mapping(plan),
+        "paths": _local_paths(plan),
     }
     write_json(job.facts_file, facts)
     return inputs

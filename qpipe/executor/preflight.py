@@ -1,18 +1,16 @@
 """The target's trial of the tokenizer and the chat template, before any weight is downloaded or quantized."""
 
-import os
-import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
-from qpipe.executor.child import child_environment, child_error
+from qpipe.executor.child import run_child
 from qpipe.executor.folder import JobFolder
 from qpipe.plan.keys import preflight_key
 from qpipe.plan.types import Plan
 from qpipe.support.environment import cache_folder
-from qpipe.support.files import write_json, write_text
+from qpipe.support.files import write_text
+from qpipe.support.quiet import working
 
 NAME = "preflight"
 
@@ -21,19 +19,17 @@ NAME = "preflight"
 def started(plan: Plan, job: JobFolder) -> Iterator[Callable[[], None]]:
     """Runs beside the quick work. Gives a function that waits for its pass, as leaving the block does."""
     with ThreadPoolExecutor(1) as background:
-        tried = background.submit(_run, plan, job)
+        room = ExitStack()
+        room.enter_context(working())
+        tried = background.submit(_run, plan, job, room)
         yield tried.result
         tried.result()
 
 
-def _run(plan: Plan, job: JobFolder) -> None:
+def _run(plan: Plan, job: JobFolder, room: ExitStack) -> None:
     """In a child process, which takes the libraries' memory with it when it ends. A pass is remembered."""
-    mark = cache_folder() / NAME / preflight_key(plan)
-    if mark.exists():
-        return
-    write_json(job.inputs(NAME), {"format": plan.settings.target.format, "source": str(plan.source.folder)})
-    command = [sys.executable, "-P", "-m", "qpipe", "stage", NAME]
-    status = subprocess.run(command, cwd=job.root, env=os.environ | child_environment(), check=False).returncode
-    if status:
-        raise child_error(NAME, job, status)
-    write_text(mark, "")
+    with room:
+        mark = cache_folder() / NAME / preflight_key(plan)
+        if not mark.exists():
+            run_child(NAME, job, {"format": plan.settings.target.format, "source": str(plan.source.folder)})
+            write_text(mark, "")

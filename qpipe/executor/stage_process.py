@@ -4,18 +4,22 @@ import importlib
 import os
 import shutil
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
-from qpipe.config.schema import UPSTREAM
+from qpipe.config.schema import UPSTREAM, BenchmarkSettings
 from qpipe.errors import failure, refusal
 from qpipe.executor.child import DRIVER, serve
-from qpipe.executor.folder import JobFolder
+from qpipe.executor.folder import JobFolder, using_cache
 from qpipe.executor.outputs import LISTING, Listing, is_intact, listed_hashes
 from qpipe.stages import Stage
 from qpipe.support.environment import cache_folder
 from qpipe.support.files import Json, files_in, locked, read_json, write_json
 from qpipe.support.hashing import digest, stamp
+from qpipe.support.progress import say
+from qpipe.support.quiet import timing, working
 
+STEPS = ("preflight", "score", "time")  # what else runs in a process of its own
 DVC_STATE = "QPIPE_DVC_STATE"
 _WORTH_TELLING_DVC = 64 * 2**20
 
@@ -29,14 +33,35 @@ def scratch_folder(name: str, job: JobFolder) -> Path:
 def run_stage(name: str, job: JobFolder) -> int:
     if not job.inputs(name).exists():
         raise refusal(f"{job.inputs(name)} does not exist.", "run stages through `qpipe model=...` or `dvc repro`.")
-    return serve(name, job, lambda: _stage(name, job) if name in UPSTREAM else _preflight(name, job))
+    return serve(name, job, lambda: _in_turn(name, job))
 
 
-def _preflight(name: str, job: JobFolder) -> None:
+def _in_turn(name: str, job: JobFolder) -> None:
+    """Under `qpipe`, the driver holds the cache, and the machine for all but a timing."""
+    with ExitStack() as held:
+        if DRIVER not in os.environ:
+            held.enter_context(using_cache())
+        if name in ("benchmark", "time") or DRIVER not in os.environ:
+            held.enter_context(timing() if name in ("benchmark", "time") else working())
+        (_stage if name in UPSTREAM else _step)(name, job)
+
+
+def _step(name: str, job: JobFolder) -> None:
     from qpipe.targets import load_target
 
     inputs = read_json(job.inputs(name))
-    load_target(inputs["format"]).preflight(Path(inputs["source"]))
+    target = load_target(inputs["format"])
+    if name == "preflight":
+        target.preflight(Path(inputs["source"]))
+    elif name == "time":
+        settings = BenchmarkSettings(**inputs["settings"])
+        write_json(
+            job.result(name), target.benchmark(Path(inputs["build"]), settings, inputs["device"], inputs["threads"], {})
+        )
+    else:
+        from qpipe.targets.scoring import score_build
+
+        write_json(job.result(name), score_build(target, job.output("load"), job.state, inputs))
 
 
 def _stage(name: str, job: JobFolder) -> None:
@@ -61,6 +86,8 @@ def _compute(name: str, job: JobFolder, facts: Json, scratch: Path) -> None:
     out, work = scratch / "out", scratch / "work"
     if (out / LISTING).exists():  # finished once, and damaged since
         shutil.rmtree(scratch)
+    if name in ("calibrate", "quantize") and (done := len(list(out.glob("block-*")))):
+        say(f"{name}: resuming, with {done} block(s) done")
     for folder in (out, work):
         folder.mkdir(parents=True, exist_ok=True)
         for unfinished in list(folder.glob(".*")):

@@ -27,7 +27,7 @@ def source_files(plan: Plan) -> list[Path]:
     return [plan.source.folder / name for name in names]
 
 
-def _text(text: Text) -> Json:
+def text_inputs(text: Text) -> Json:
     files = [{"kind": file_kind(path), "sha256": file_hash(path)} for path in text.source.fetch()]
     return {"files": files, "windows": text.windows, "length": text.length}
 
@@ -57,7 +57,7 @@ def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
     def calibrate() -> Json:
         if plan.calibration is None:
             return {**_header(), "needs": needs}
-        return {**_header("torch", *_TOKENIZING), "needs": needs, "text": _text(plan.calibration)}
+        return {**_header("torch", *_TOKENIZING), "needs": needs, "text": text_inputs(plan.calibration)}
 
     def quantize() -> Json:
         grids = {name: asdict(grid) for name, grid in sorted((plan.grids | plan.unused_grids).items())}
@@ -78,7 +78,7 @@ def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
 
     def verify() -> Json:
         header = _header("torch", *_TOKENIZING, *plan.target.LIBRARIES)
-        return {**header, **on_device, "text": _text(plan.scoring), "max_kl": plan.max_kl}
+        return {**header, **on_device, "text": text_inputs(plan.scoring), "max_kl": plan.max_kl}
 
     def benchmark() -> Json:
         return {**_header(*plan.target.LIBRARIES), **on_device, "threads": plan.threads, **asdict(settings.benchmark)}

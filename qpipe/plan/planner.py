@@ -19,13 +19,25 @@ from qpipe.plan.types import Estimates, Plan
 from qpipe.quantization.grid import BACKUP, Grid
 from qpipe.support import machine
 from qpipe.support.environment import cache_folder
+from qpipe.support.quiet import working
 from qpipe.targets import load_target
 
 T = TypeVar("T")
 
 
-def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Estimates]:
-    """Each check runs if what it needs could be read, whatever else was refused."""
+def make_plan(
+    settings: Settings, mappings: Sequence[Mapping], command: str = "", delivers: bool = True, runs_here: bool = True
+) -> tuple[Plan, Estimates]:
+    """Each check runs if what it needs could be read, whatever else was refused.
+
+    The output folder is checked only if the run `delivers`, and this machine's means only if it `runs_here`.
+    """
+    with working(briefly=True):
+        plan, estimates = _plan(settings, mappings, delivers, runs_here)
+    return replace(plan, command=command), estimates
+
+
+def _plan(settings: Settings, mappings: Sequence[Mapping], delivers: bool, runs_here: bool) -> tuple[Plan, Estimates]:
     findings, quant, device = Findings(), settings.quant, settings.target.device
 
     def attempt(step: Callable[[], T]) -> T | None:
@@ -47,7 +59,7 @@ def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Es
         grids, unused = split_ends(spec, quant, grids)
     if target:
         check_target_settings(settings.target, target, findings)
-        target.check_setup(settings, source, findings)
+        target.check_setup(settings if runs_here else replace(settings, until="export"), source, findings)
         target.check(spec, quant, device, findings)
         if spec:
             target.check_grids(spec, grids, settings, findings)
@@ -72,7 +84,8 @@ def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Es
         scoring_plan = texts.scoring_text(scoring, settings.verify, spec, findings)
 
     output = output_folder(settings)
-    attempt(lambda: check_output(output, source.places if source else []))
+    if delivers:
+        attempt(lambda: check_output(output, source.places if source else []))
     attempt(lambda: check_writable(cache_folder(), "the cache", "set QPIPE_CACHE to a folder that you can write."))
 
     if not (source and reading and spec and tensors and target and solver and scoring_plan):
@@ -84,6 +97,6 @@ def make_plan(settings: Settings, mappings: Sequence[Mapping]) -> tuple[Plan, Es
         settings, source, reading, spec, tensors, target, *solver, grids, *texts_planned, output, threads, budget
     )
     plan = replace(plan, unused_grids=unused)
-    estimates = check_resources(plan, findings)
+    estimates = check_resources(plan, findings if runs_here else Findings(), delivers)
     findings.raise_problems()
     return replace(plan, notes=tuple(findings.notes)), estimates

@@ -15,7 +15,7 @@ from qpipe.targets import Target, load_target, target_names
 _NNCF_KEYS = ("nncf.awq", "nncf.scale_estimation", "nncf.gptq")
 _SOLVER_KEYS = tuple(f"solver.{field.name}" for field in fields(SolverSettings))
 _BUDGET_KEYS = ("bits_per_weight", "max_size")
-_SOLVERS = ("corrected", "gptq", "awq")
+SOLVERS = ("corrected", "gptq", "awq")
 _LARGEST_SOLVED = 1e9  # weights in a block: past it the solver needs tens of GB, and days on a CPU
 _FOR_SOLVERS = "it is for quant.method=corrected, gptq and awq"
 
@@ -78,7 +78,7 @@ def _unread(quant: QuantSettings) -> dict[str, str]:
     reasons: dict[str, str] = {}
     if quant.method != "nncf":
         reasons |= dict.fromkeys(_NNCF_KEYS, "it is an option of quant.method=nncf")
-    if _method_name(quant) not in _SOLVERS:
+    if _method_name(quant) not in SOLVERS:
         reasons |= dict.fromkeys((*_SOLVER_KEYS, *_BUDGET_KEYS), _FOR_SOLVERS)
     elif quant.has_budget:
         reasons |= dict.fromkeys(("ratio", "all_layers"), "a budget chooses every layer's precision")

@@ -13,7 +13,7 @@ from qpipe.support.files import existing_parent
 _SIDE_BYTES = 30e6  # the graph's XML, the tokenizer, reports
 
 
-def check_resources(plan: Plan, findings: Findings) -> Estimates:
+def check_resources(plan: Plan, findings: Findings, delivers: bool) -> Estimates:
     settings, costs = plan.settings, stage_costs(plan)
     finished = finished_stages(plan)
     stages = [stage for stage in settings.stages or costs if stage not in finished]
@@ -29,7 +29,7 @@ def check_resources(plan: Plan, findings: Findings) -> Estimates:
     stored = {"calibrate": activations, "quantize": quantized_size(plan) + costs["quantize"].disk, "export": size}
     cache_disk = _SIDE_BYTES + sum(stored.get(stage, 0) for stage in stages)
     is_delivered = "export" in finished and (plan.output / "report.json").exists()
-    build = size + _SIDE_BYTES if "export" in (settings.stages or costs) and not is_delivered else 0
+    build = size + _SIDE_BYTES if "export" in (settings.stages or costs) and delivers and not is_delivered else 0
     needs = [
         (cache_folder(), cache_disk, "QPIPE_CACHE"),
         (plan.output, build, "output="),

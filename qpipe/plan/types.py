@@ -45,6 +45,7 @@ class Plan:
     budget: Budget | None = None
     notes: tuple[str, ...] = ()
     unused_grids: dict[str, Grid] = field(default_factory=dict)  # solved, but left float by the target
+    command: str = ""  # that makes this build
 
     @property
     def needs(self) -> Needs:

@@ -3,12 +3,21 @@
 from pathlib import Path
 
 from qpipe.errors import QpipeError
-from qpipe.support.files import files_in, read_json
+from qpipe.support.files import Json, check_version, files_in, read_json
 
 FORMAT_VERSION = 1
 PRODUCER = "qpipe"
-MODEL, REPORT, PAGE = "model", "report.json", "report.html"
+MODEL, REPORT, PAGE, CARD = "model", "report.json", "report.html", "README.md"
 PARTIAL = ".qpipe-partial"  # a delivery in progress, or one that was killed
+
+
+def read_report(output: Path) -> Json | None:
+    """None unless the folder is a qpipe build's."""
+    try:
+        report = read_json(output / REPORT)
+    except QpipeError:
+        return None
+    return check_version(report, FORMAT_VERSION, output / REPORT) if report.get("producer") == PRODUCER else None
 
 
 def foreign_files(output: Path) -> list[str]:
@@ -24,6 +33,7 @@ def foreign_files(output: Path) -> list[str]:
         if report.get("producer") == PRODUCER and isinstance(report.get("files"), dict):
             own |= {
                 PAGE,
+                CARD,
                 *(f"{MODEL}/{name}" for name in report["files"]),
                 *([REPORT] if path.parent == output else []),
             }

@@ -1,22 +1,35 @@
-"""report.html: one file, no script, every value escaped."""
+"""report.html, for one build or for many: one file, no script, every value escaped."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
+from qpipe.report import charts
+from qpipe.report.points import HEADINGS, Point, comparable, table_rows
 from qpipe.report.solver import choices
 from qpipe.report.summary import summary_rows, verdict_problems
 from qpipe.support.files import Json
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, title: str, points: Sequence[Point], folder: Path | None = None) -> str:
+    """Links to the builds' own pages are from `folder`."""
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    return pages.get_template(template).render(**values)
+    pages.globals |= {"charts": charts, "choices": choices, "problems_of": verdict_problems, "stages_of": summary_rows}
+    return pages.get_template(template).render(
+        title=title,
+        points=points,
+        numbers={point: number for number, point in enumerate(points, 1)},
+        links={own: os.path.relpath(own.folder / "report.html", folder) for own in points if own.folder and own.size},
+        headings=HEADINGS,
+        rows=table_rows(points),
+        groups=comparable(points),
+        error_range=charts.error_range(points),
+    )
 
 
 def build_page(report: Json) -> str:
-    return render(
-        "build.html", report=report, rows=summary_rows(report), problems=verdict_problems(report), choices=choices
-    )
+    point = Point(report["name"], report["verify"]["status"], command=report.get("command", ""), report=report)
+    return render("build.html", report["name"], [point])

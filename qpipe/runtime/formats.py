@@ -171,6 +171,8 @@ def _modelopt(layer: StoredLayer, settings: Json) -> Weight:
 def reader_of(settings: Json) -> Reader:
     """`settings` is a checkpoint's quantization_config."""
     method = str(settings.get("quant_method") or "gptq").lower()
+    if method == "auto-round" and settings.get("packing_format") == "auto_round:auto_gptq":
+        method = "gptq"
     readers: dict[str, tuple[Reader, object, tuple[str, ...]]] = {
         "gptq": (_gptq, "marlin" if settings.get("is_marlin_format") else _gptq_version(settings), ("gptq", "gptq_v2")),
         "awq": (_awq, str(settings.get("version") or settings.get("format") or "gemm").lower(), ("gemm",)),

@@ -17,7 +17,7 @@ from qpipe.runtime.weights import ByteWeight, GroupedWeight, Weight, stacked
 if TYPE_CHECKING:
     from qpipe.kernels.packing import PackedWeight
 
-_SLICE = 2**21  # weights that the plain path widens at a time
+_SLICE = 2**18  # weights that the plain path widens at a time on a CPU: they stay in its cache
 _INT4_GROUPS = (256, 128, 64, 32)
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -143,7 +143,7 @@ def _grouped(weight: GroupedWeight, setting: Setting) -> Product:
 
 def _by_slices(rows: Tensor, outputs: int, widened: Callable[[slice], Tensor], bias: Tensor | None) -> Tensor:
     """A CPU multiplies in float32 whatever the activations' type."""
-    step, inputs = max(1, _SLICE // rows.shape[1]), rows.float() if rows.is_cpu else rows
+    step, inputs = max(16, _SLICE * (1 if rows.is_cpu else 128) // rows.shape[1]), rows.float() if rows.is_cpu else rows
     sums = torch.cat(
         [linear(inputs, widened(slice(at, at + step)).to(inputs.dtype)) for at in range(0, outputs, step)], 1
     )

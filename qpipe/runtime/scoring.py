@@ -25,7 +25,7 @@ def divergence(expected: Array, actual: Array, is_mixture: bool = False) -> floa
     """The mean KL. A mixture's near ties fall either way and upset single tokens, so there it is the median."""
     p, q = log_probabilities(expected), log_probabilities(actual)
     by_position = (np.exp(p) * (p - q)).sum(1, dtype=np.float64)
-    return float(np.median(by_position) if is_mixture else by_position.mean())
+    return float(np.maximum(np.median(by_position) if is_mixture else by_position.mean(), 0))
 
 
 def usual_upset(expected: Array, noisy: Array) -> float:

@@ -12,20 +12,18 @@ import torch
 
 from qpipe.arch.model import FloatModel
 from qpipe.arch.oracle import compare_maths
-from qpipe.arch.stream import Stream
 from qpipe.calibration.windows import cut_windows, shared_fraction
 from qpipe.checkpoint.tensors import Array, map_file
 from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.errors import QpipeError
 from qpipe.quantization.methods import TOKENS_FILE
 from qpipe.quantization.store import QuantizedModel
-from qpipe.runtime.reference import dequantized_reference, greedy, source_reference
+from qpipe.runtime.reference import dequantized_reference
 from qpipe.runtime.scoring import Scores
 from qpipe.stages import Stage
-from qpipe.support.environment import cache_folder
 from qpipe.support.files import read_json, write_json
-from qpipe.support.hashing import digest
-from qpipe.targets import SAMPLE_PROMPT, SAMPLE_TOKENS, Check, Trial, load_target
+from qpipe.targets import SAMPLE_PROMPT, Check, Trial, load_target
+from qpipe.targets.scoring import source_outputs
 
 _WORST_LAYERS = 5
 _OVERLAP_LIMIT = 0.02
@@ -43,14 +41,6 @@ def _maths_check(source: FloatModel, memo: Path) -> list[Check]:
     return [check]
 
 
-def _source_sample(source: FloatModel, prompt: list[int], memo: Path) -> list[int]:
-    with suppress(QpipeError, KeyError):
-        return read_json(memo)["tokens"]
-    tokens = greedy(Stream(source), prompt, SAMPLE_TOKENS, [])
-    write_json(memo, {"format_version": 1, "tokens": tokens})
-    return tokens
-
-
 def run(stage: Stage) -> None:
     torch.set_num_threads(stage.threads)
     inputs, source = stage.inputs, stage.model()
@@ -62,18 +52,13 @@ def run(stage: Stage) -> None:
     windows = cut_windows(stage.texts, tokenizer, inputs["text"]["windows"], inputs["text"]["length"])
     tokens = target.runnable(windows.tokens, tokenizer, source.spec)
     windows.facts.update(length=tokens.shape[1], tokens=tokens.size)
-    key = digest(
-        [source.hashes, asdict(source.spec), tokens.tolist(), inputs["code"], torch.__version__, inputs["cpu"]]
-    )
-    memo = cache_folder() / "reference" / f"{key}.safetensors"
-    reference = source_reference(source, tokens, memo)
+    reference, sample, memo = source_outputs(source, tokenizer, tokens)
     expected = dequantized_reference(model, tokens[:1], round_activations=False).logits(0)
     emulated = dequantized_reference(model, tokens[:1], True).logits(0) if model.quantizes_activations else None
 
     def score(window: int, logits: Array) -> None:
         scores.add(tokens[window, : len(logits)], reference.logits(window)[: len(logits)], logits)
 
-    sample = _source_sample(source, tokenizer(SAMPLE_PROMPT).input_ids, memo.with_suffix(".sample.json"))
     build = stage.root / "export" / "model"
     trial = Trial(
         build,

@@ -15,7 +15,8 @@ from qpipe.errors import one_line, refusal
 Json = dict[str, Any]
 
 LFS_POINTER = b"version https://git-lfs"
-MAX_JSON_BYTES = 256 * 2**20
+MAX_JSON_BYTES, MAX_CONFIG_JSON_BYTES = 256 * 2**20, 16 * 2**20  # a tokenizer is large, and a model's config is not
+MAX_NESTING = 32
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -56,12 +57,21 @@ def read_text(path: Path, limit: int) -> str:
 def read_json(path: Path) -> Json:
     fix = "correct the file, or fetch it again."
     try:
-        value = json.loads(read_text(path, MAX_JSON_BYTES))
+        value = json.loads(read_text(path, MAX_CONFIG_JSON_BYTES if path.name == "config.json" else MAX_JSON_BYTES))
     except (ValueError, RecursionError) as error:
         raise refusal(f"{path} is not valid JSON: {one_line(error)}.", fix) from None
     if not isinstance(value, dict):
         raise refusal(f"{path} does not hold a JSON object.", fix)
+    if path.name.endswith("config.json") and nesting_of(value) > MAX_NESTING:
+        raise refusal(f"{path} is nested deeper than the limit of {MAX_NESTING}.", fix)
     return value
+
+
+def nesting_of(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [own for own in level if isinstance(own, dict | list)]:
+        depth, level = depth + 1, [item for own in level for item in (own.values() if isinstance(own, dict) else own)]
+    return depth
 
 
 def check_version(stored: Json, supported: int, path: Path) -> Json:
@@ -103,17 +113,19 @@ def existing_parent(path: Path) -> Path:
 
 
 @contextmanager
-def locked(path: Path, on_wait: Callable[[], None] | None = None) -> Iterator[None]:
+def locked(path: Path, on_wait: Callable[[], None] | None = None, shared: bool = False) -> Iterator[None]:
     """Hold a lock on a folder or a lock file. The system releases it if the process dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    handle = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+    is_others = path.is_dir() or (path.exists() and not os.access(path, os.W_OK))
+    handle = os.open(path, os.O_RDONLY if is_others else os.O_RDWR | (0 if path.exists() else os.O_CREAT), 0o666)
+    kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
     try:
         try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(handle, kind | fcntl.LOCK_NB)
         except BlockingIOError:
             if on_wait:
                 on_wait()
-            fcntl.flock(handle, fcntl.LOCK_EX)
+            fcntl.flock(handle, kind)
         yield
     finally:
         os.close(handle)

@@ -15,6 +15,10 @@ def draw_on(stream: TextIO) -> None:
     _terminal = stream
 
 
+def say(text: str) -> None:
+    print(text, file=_terminal or sys.stderr, flush=True)
+
+
 def track(items: Iterable[T], label: str, total: int | None = None) -> Iterator[T]:
     stream = _terminal or sys.stderr
     if not stream.isatty():

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol, cast
 
+import numpy as np
+
 from qpipe.arch.spec import ModelSpec
 from qpipe.checkpoint.source import Source
 from qpipe.checkpoint.tensors import Array
@@ -59,6 +61,23 @@ class Outcome:
     other_kl: dict[str, float] = field(default_factory=dict)  # under other conditions, held to the same limit
 
 
+@dataclass(frozen=True)
+class Runner:
+    """A build of any tool's in its runtime. A failure is a RuntimeError."""
+
+    name: str
+    logits: Callable[[Array], Array]  # of a window, or of as much of it as the runtime takes unchanged
+    generate: Callable[[list[int], int], list[int]] | None = None
+
+    def greedy(self, prompt: list[int], count: int) -> list[int]:
+        if self.generate:
+            return self.generate(prompt, count)
+        tokens = list(prompt)
+        for _ in range(count):
+            tokens.append(int(self.logits(np.array(tokens))[-1].argmax()))
+        return tokens[len(prompt) :]
+
+
 class Target(Protocol):
     LIBRARIES: tuple[str, ...]  # whose versions are part of the cache keys
     METHODS: dict[str, str]  # solvers that work on this target's own graph, by module
@@ -102,6 +121,11 @@ class Target(Protocol):
 
     def runnable(self, tokens: Array, tokenizer: Any, spec: ModelSpec) -> Array:
         """The scoring windows, as near as the runtime can be given them."""
+
+    def files_of(self, build: Path) -> list[Path]:
+        """Those of a build that `runner` takes; none if the folder or the file is of another format."""
+
+    def runner(self, build: Path, tokenizer: Any, threads: int, work: Path) -> Runner: ...
 
     def verify(self, trial: Trial) -> Outcome: ...
 

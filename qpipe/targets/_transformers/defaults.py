@@ -1,5 +1,6 @@
 """The parts of `Target` that are the same for all of these targets."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from qpipe.config.schema import QuantSettings, Settings
 from qpipe.errors import Findings
 from qpipe.quantization.grid import BACKUP, PER_ROW, Grid
 from qpipe.support.files import Json
+from qpipe.targets import Runner
 from qpipe.targets._transformers.accepts import MARLIN_GROUPS, other_bytes, stored_size
 from qpipe.targets._transformers.timing import time_build as benchmark
 
@@ -21,12 +23,14 @@ __all__ = [
     "SETTINGS",
     "benchmark",
     "check_setup",
+    "files_of",
     "ladder",
     "options",
     "other_bytes",
     "preflight",
     "run_options",
     "runnable",
+    "runner",
     "running_memory",
     "stored_size",
 ]
@@ -64,6 +68,21 @@ def preflight(side_files: Path) -> None:
     from qpipe.checkpoint.tokenizer import load_tokenizer
 
     load_tokenizer(side_files)
+
+
+def files_of(build: Path) -> list[Path]:
+    """One runtime takes all of these formats, so whichever of their targets is asked first answers for them."""
+    has_weights = (build / "config.json").is_file() and any(
+        map(any, map(build.glob, ("*.safetensors", "*.bin", "*.pt")))
+    )
+    return [path for path in build.iterdir() if path.is_file()] if has_weights and not any(build.glob("*.xml")) else []
+
+
+def runner(build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
+    from qpipe.runtime.loading import from_quantized
+    from qpipe.targets._transformers.verification import logits_of
+
+    return Runner("qpipe's torch runtime", partial(logits_of, from_quantized(build, dtype="float32")))
 
 
 def runnable(tokens: Array, tokenizer: Any, spec: ModelSpec) -> Array:

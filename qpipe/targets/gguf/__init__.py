@@ -10,11 +10,21 @@ from qpipe.config.schema import BenchmarkSettings, Settings
 from qpipe.quantization.grid import block_grid
 from qpipe.quantization.store import QuantizedModel
 from qpipe.support.files import Json
-from qpipe.targets import Outcome, Trial
+from qpipe.targets import Outcome, Runner, Trial
 from qpipe.targets.gguf.accepts import check, check_grids, check_setup, ladder, options, other_bytes, stored_size
-from qpipe.targets.gguf.llama_cpp import programs
+from qpipe.targets.gguf.llama_cpp import files_of, programs
 
-__all__ = ["check", "check_grids", "check_setup", "ladder", "options", "other_bytes", "programs", "stored_size"]
+__all__ = [
+    "check",
+    "check_grids",
+    "check_setup",
+    "files_of",
+    "ladder",
+    "options",
+    "other_bytes",
+    "programs",
+    "stored_size",
+]
 
 LIBRARIES = ("gguf",)
 FLOAT_ENDS = False
@@ -47,6 +57,12 @@ def runnable(tokens: Array, tokenizer: Any, spec: ModelSpec) -> Array:
     from qpipe.targets.gguf.verification import as_text_gives
 
     return as_text_gives(tokens, tokenizer, spec)
+
+
+def runner(build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
+    from qpipe.targets.gguf.verification import open_build
+
+    return open_build(build, tokenizer, threads, work)
 
 
 def verify(trial: Trial) -> Outcome:

@@ -13,7 +13,7 @@ import numpy as np
 
 from qpipe.checkpoint.gguf.header import read_gguf
 from qpipe.checkpoint.tensors import Array, map_tensor
-from qpipe.errors import one_line
+from qpipe.errors import one_line, refusal
 
 PROGRAMS = ("llama-tokenize", "llama-results", "llama-completion", "llama-bench")
 INSTALL = "install conda-forge's llama.cpp package and put its bin folder on the PATH (in a clone: scripts/setup-llama)"
@@ -36,8 +36,24 @@ def _version(program: str) -> str:
     return match[1] if match else "of an unknown version"
 
 
+def files_of(build: Path) -> list[Path]:
+    """A file with the other parts of its set, or those of the one model in a folder."""
+
+    def stem(path: Path) -> str:
+        return re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
+
+    if build.is_file():
+        return sorted(
+            path for path in build.parent.glob("*.gguf") if stem(path) == stem(build) and build.suffix == ".gguf"
+        )
+    found = sorted(path for path in build.glob("*.gguf") if not re.search("imatrix|mmproj", path.name, re.IGNORECASE))
+    if len(set(map(stem, found))) > 1:
+        raise refusal(f"{build} holds several GGUF models.", "name each file.")
+    return found
+
+
 def first_file(build: Path) -> Path:
-    return min(build.glob("model*.gguf"))
+    return files_of(build)[0]
 
 
 def environment() -> dict[str, str]:

@@ -14,18 +14,19 @@ from torch import Tensor
 
 from qpipe.arch.spec import ModelSpec, Module
 from qpipe.checkpoint.tensors import Array
+from qpipe.errors import refusal
 from qpipe.quantization.store import QuantizedModel
 from qpipe.runtime.reference import dequantized_reference, rounded_logits
 from qpipe.runtime.scoring import divergence, log_probabilities, usual_upset
 from qpipe.support.progress import track
-from qpipe.targets import SAMPLE_PROMPT, Check, Outcome, Trial
+from qpipe.targets import SAMPLE_PROMPT, Check, Outcome, Runner, Trial
 from qpipe.targets.gguf import llama_cpp
 from qpipe.targets.gguf.architectures import exact_length
 from qpipe.targets.gguf.parity import compare_tokenizers
 from qpipe.targets.gguf.writer import stored_type
 
 NOISE_MULTIPLE, LEAST_LIMIT = 3, 2e-5
-NEW_TOKENS, TIE_SLACK = 8, 0.02
+NEW_TOKENS, TIE_SLACK = 12, 0.02
 _SPARE = 64  # room in the context
 
 
@@ -69,24 +70,38 @@ def verify_build(trial: Trial) -> Outcome:
     return Outcome(f"llama.cpp {llama_cpp.programs()} on CPU", checks, facts)
 
 
+def _window_logits(file: Path, tokenizer: Any, threads: int, work: Path, window: Array) -> Array:
+    tokens, logits = llama_cpp.logits(file, _text(tokenizer, window), len(window) + _SPARE, threads, work)
+    same = min(len(tokens), len(window))
+    same = next((at for at in range(same) if tokens[at] != window[at]), same)
+    if same < max(1, len(window) - 8):  # a window's last tokens can be part of a character or a word
+        raise RuntimeError(f"llama.cpp splits the scoring text otherwise, from token {same} of a window.")
+    return logits[:same]
+
+
+def open_build(build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
+    if absent := llama_cpp.missing():
+        raise refusal(f"GGUF files run in llama.cpp, and the PATH has no {absent[0]}.", f"{llama_cpp.INSTALL}.")
+    file = llama_cpp.first_file(build)
+
+    def generate(prompt: list[int], count: int) -> list[int]:
+        whole = llama_cpp.generate(file, _text(tokenizer, prompt), count, len(prompt) + _SPARE, threads, work)
+        return whole[len(prompt) :][:count]
+
+    return Runner(
+        f"llama.cpp {llama_cpp.programs()} on CPU", partial(_window_logits, file, tokenizer, threads, work), generate
+    )
+
+
 def _logits(trial: Trial, file: Path, emulated: Array) -> Check:
     """Also scores every window, for the quality gate."""
-    spec, length, found = trial.model.spec, trial.tokens.shape[1], np.nan
+    is_mixture, found = bool(trial.model.spec.num_experts), np.nan
     for index in track(range(len(trial.tokens)), "verify: runtime"):
-        window = trial.tokens[index]
-        tokens, logits = llama_cpp.logits(
-            file, _text(trial.tokenizer, window), length + _SPARE, trial.threads, trial.work
-        )
-        same = min(len(tokens), length)
-        same = next((at for at in range(same) if tokens[at] != window[at]), same)
-        if same < max(1, length - 8):  # a window's last tokens can be part of a character or a word
-            return Check(
-                "logits", False, f"llama.cpp splits window {index + 1} of the text otherwise, from token {same}."
-            )
-        trial.score(index, logits[:same])
+        logits = _window_logits(file, trial.tokenizer, trial.threads, trial.work, trial.tokens[index])
+        trial.score(index, logits)
         if index == 0:
             found, noise = (
-                divergence(trial.expected[:same], own[:same], bool(spec.num_experts)) for own in (logits, emulated)
+                divergence(trial.expected[: len(logits)], own[: len(logits)], is_mixture) for own in (logits, emulated)
             )
     limit = NOISE_MULTIPLE * noise + LEAST_LIMIT
     return Check("logits", found <= limit, f"KL {found:.2g} to the dequantized model (limit {limit:.2g})")

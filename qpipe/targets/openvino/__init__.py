@@ -1,6 +1,7 @@
 """OpenVINO IR for OpenVINO GenAI."""
 
 from collections.abc import Callable
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from qpipe.quantization.grid import BACKUP, Grid
 from qpipe.quantization.store import QuantizedModel
 from qpipe.support.environment import turn_off_telemetry
 from qpipe.support.files import Json
-from qpipe.targets import Outcome, Trial
+from qpipe.targets import Outcome, Runner, Trial
 from qpipe.targets.openvino.accepts import check, check_grids, check_setup, ladder, other_bytes
 
 __all__ = [
@@ -71,6 +72,17 @@ def export(model: QuantizedModel, folder: Path, options: Json, saved: Callable[[
     from qpipe.targets.openvino.writer import write_build
 
     write_build(model, folder, saved)
+
+
+def files_of(build: Path) -> list[Path]:
+    return [path for path in build.iterdir() if path.is_file()] if (build / "openvino_model.xml").is_file() else []
+
+
+def runner(build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
+    from qpipe.targets.openvino.pipelines import EXACT
+    from qpipe.targets.openvino.scorer import Scorer, read_graph
+
+    return Runner(f"OpenVINO {version('openvino')} on CPU", Scorer(read_graph(build), threads, EXACT))
 
 
 def verify(trial: Trial) -> Outcome:

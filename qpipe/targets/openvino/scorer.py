@@ -27,8 +27,9 @@ class Scorer:
     def __init__(self, graph: Any, threads: int, properties: Json) -> None:
         compiled = ov.Core().compile_model(graph, "CPU", {**properties, "INFERENCE_NUM_THREADS": threads})
         self._request = compiled.create_infer_request()
+        self._names = {name for given in compiled.inputs for name in given.names}  # other tools leave some out
 
     def __call__(self, tokens: Array) -> Array:
         """[length] -> [length, vocab]"""
         self._request.reset_state()
-        return self._request.infer(feed(tokens))[0][0]
+        return self._request.infer({name: own for name, own in feed(tokens).items() if name in self._names})[0][0]

@@ -13,10 +13,12 @@ from qpipe.targets._transformers.defaults import (
     LIBRARIES,
     METHODS,
     check_setup,
+    files_of,
     ladder,
     other_bytes,
     preflight,
     runnable,
+    runner,
     running_memory,
 )
 from qpipe.targets.tensorrt_llm.accepts import check, check_grids, stored_size
@@ -30,11 +32,13 @@ __all__ = [
     "check",
     "check_grids",
     "check_setup",
+    "files_of",
     "ladder",
     "other_bytes",
     "preflight",
     "programs",
     "runnable",
+    "runner",
     "running_memory",
     "stored_size",
 ]

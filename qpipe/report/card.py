@@ -1,0 +1,86 @@
+"""README.md: a model card. Its last line is a hash of the rest, which tells whether its owner has edited it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from qpipe.report.summary import number
+from qpipe.support import units
+from qpipe.support.files import Json
+from qpipe.support.hashing import digest
+
+_SEAL = "<!-- written by qpipe, card format 1: {} -->\n"
+_NOT_THE_RECIPE = ("output", "until", "threads", "max_memory", "remote", "benchmark")
+
+
+def is_unedited(path: Path) -> bool:
+    text = path.read_text("utf-8", errors="replace")
+    body = text[: text.rstrip("\n").rfind("\n") + 1]
+    return text == body + _SEAL.format(digest(body))
+
+
+def _plain(value: object) -> str:
+    """Users' names stay text in Markdown."""
+    return re.sub(r"([\\`*_\[\]<>|&#!~$])", r"\\\1", " ".join(str(value).split()))
+
+
+def _block(text: str, language: str = "") -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+def _table(heading: tuple[str, str], rows: dict[str, Any]) -> str:
+    lines = [f"| {_plain(key)} | {_plain(value)} |" for key, value in rows.items() if value is not None]
+    return "\n".join([f"| {heading[0]} | {heading[1]} |", "| --- | --- |", *lines])
+
+
+def _results(report: Json) -> dict[str, Any]:
+    verify = report["verify"]
+    rows = {"Size": f"{units.size(report['size_bytes'])}, {report['bits_per_weight']:.2f} bits a weight"}
+    if verify["passed"] is None:
+        return rows | {"Verification": "not run"}
+    text = verify["text"]
+    return rows | {
+        "Verification": f"{'passed' if verify['passed'] else 'FAILED'} in {verify['runtime']}",
+        "KL to the source": number(verify["kl"]),
+        **{f"KL {label}": number(kl) for label, kl in verify.get("other_kl", {}).items()},
+        "Top-1 agreement": number(verify["top1"], ".1%"),
+        "Perplexity": f"{number(verify['perplexity'])} (the source's: {number(verify['source_perplexity'])})",
+        "Scored on": f"{text['windows']} x {text['length']} tokens of {text['source']}",
+    }
+
+
+def model_card(report: Json) -> str:
+    source, settings, calibration, made = (report[key] for key in ("source", "settings", "calibration", "environment"))
+    base = {"base_model": source["id"], "base_model_relation": "quantized"} if source["revision"] else {}
+    front = base | {"pipeline_tag": "text-generation", "tags": ["qpipe", settings["target"]["format"]]}
+    recipe = {key: value for key, value in settings.items() if key not in _NOT_THE_RECIPE}
+    recipe["model"] = recipe["model"] | {"revision": source["revision"]}
+    inputs = {"Source": source["id"], "Revision": source["revision"], "Method": report["method"]}
+    inputs |= {f"SHA-256 of {name}": value for name, value in source["sha256"].items()}
+    if calibration.get("tokens"):
+        inputs["Calibration"] = f"{calibration['tokens']:,} tokens of {calibration['source']}"
+        inputs |= {f"SHA-256 of its file {at}": own["sha256"] for at, own in enumerate(calibration["files"], 1)}
+    versions = {
+        "qpipe": f"{made['qpipe']} (code {made.get('code')})",
+        "Python": made.get("python"),
+        **made["libraries"],
+    }
+    sections = [
+        f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n# {_plain(report['name'])}",
+        f"{_plain(source['id'])}, quantized by qpipe for {_plain(settings['target']['name'])}. "
+        "The runtime loads `model/`. The source's licence and limits apply to this build.",
+        "## Results",
+        _table(("Measure", "Value"), _results(report)),
+        *(f"- {_plain(note)}" for note in report["notes"] if note.startswith("WARNING")),
+        "## Making it again",
+        *([_block(report["command"], "sh")] if report.get("command") else []),
+        "`qpipe reproduce` on this folder rebuilds it from report.json and compares every byte.",
+        _table(("Input", "Value"), inputs),
+        _table(("Built with", "Version"), versions | {"CPU": made["cpu"], "GPU": made.get("gpu")}),
+        _block(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True), "yaml"),
+    ]
+    body = ("\n\n".join(sections) + "\n\n").encode("utf-8", "backslashreplace").decode()
+    return body + _SEAL.format(digest(body))
