@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import qpipe.targets.openvino  # noqa: F401  (turns telemetry off, for the peers too)
-from benchmarks import llama_cpp, packed, recipes, solver
+from benchmarks import growth, llama_cpp, packed, recipes, solver
 from benchmarks.builds import RECIPES
 from qpipe.errors import QpipeError
 
@@ -48,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     own.add_argument("--data-free", nargs="*", default=[], help="recipes built without")
     own = command(llama_cpp.gguf_scale, real_model=False)
     own.add_argument("--layers", nargs="+", type=int, default=[32])
+    command(growth.growth, real_model=False)
     command(packed.loaders)
     own = command(packed.fp8)
     own.add_argument("--scoring", default="default", help="as verify.source takes it")

@@ -10,7 +10,7 @@ from qpipe.arch.resolve import make_spec
 from qpipe.checkpoint.source import INDEX_FILE, TOKENIZER_FILES
 from qpipe.config.catalog import Catalog
 from qpipe.errors import Findings
-from qpipe.support.files import write_json
+from qpipe.support.files import Json, write_json
 
 MISTRAL_7B = {
     "architectures": ["MistralForCausalLM"],
@@ -28,8 +28,8 @@ MISTRAL_7B = {
 }
 
 
-def write_mistral_shape(folder: Path, layers: int, tokenizer: Path) -> Path:
-    config = MISTRAL_7B | {"num_hidden_layers": layers}
+def write_mistral_shape(folder: Path, layers: int, tokenizer: Path, changes: Json | None = None) -> Path:
+    config = MISTRAL_7B | {"num_hidden_layers": layers} | (changes or {})
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)

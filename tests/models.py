@@ -46,6 +46,7 @@ def make_model(folder, dtype=torch.bfloat16, shards=False, add_bos=True, seed=0,
         "tie_word_embeddings": False,
         "bos_token_id": BOS,
         "eos_token_id": EOS,
+        **({} if "model_type" in changes else {"architectures": ["LlamaForCausalLM"]}),
         **changes,
     }
     hidden, inner = config["hidden_size"], config["intermediate_size"]

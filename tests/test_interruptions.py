@@ -144,7 +144,7 @@ def test_a_dropped_download_is_finished_by_the_next_run(clean):
 
 def test_a_timing_has_the_machine_to_itself():
     def entered(kind, name):
-        code = f"import sys\nfrom qpipe.support import quiet\nwith quiet.{kind}():\n open('{name}', 'w')\n sys.stdin.read()"
+        code = f"from qpipe.support import quiet\nwith quiet.{kind}():\n open('{name}', 'w')\n open(0).read()"
         return subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
     work = entered("working", "work")

@@ -1,9 +1,10 @@
 """Sweeps through Hydra's launchers, with a DVC remote between the machines."""
 
-import os
+import secrets
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ CLUSTER = """
 import os, sys
 from ray.cluster_utils import Cluster
 common = {"node_ip_address": "127.0.0.1", "object_store_memory": 80 * 2**20}
-cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, "temp_dir": sys.argv[1], **common})
+cluster = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False, **common})
 for name in ("first", "second"):
     os.environ["QPIPE_CACHE"] = os.path.abspath(name)
     cluster.add_node(num_cpus=1, **common)
@@ -31,14 +32,15 @@ def entries(cache, stage):
 
 
 @pytest.fixture
-def ray_cluster(monkeypatch, tmp_path_factory):
+def ray_cluster(monkeypatch):
     Path("ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")  # else its head probes cloud metadata
     monkeypatch.setenv("HOME", str(Path.cwd()))
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps every node on the loopback address
-    monkeypatch.setenv("RAY_AUTH_MODE", "disabled")
-    sockets = f"/tmp/qpipe-ray-{os.getpid()}"  # their paths must be short
+    monkeypatch.setenv("RAY_AUTH_MODE", "token")
+    monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+    monkeypatch.setenv("RAY_TMPDIR", sockets := tempfile.mkdtemp(dir="/tmp"))  # their paths must be short
     with subprocess.Popen(
-        [sys.executable, "-c", CLUSTER, sockets], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        [sys.executable, "-c", CLUSTER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as head:
         yield next(line.split()[1] for line in head.stdout if line.startswith("address 127.0.0.1:"))
     shutil.rmtree(sockets, ignore_errors=True)

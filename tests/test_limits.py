@@ -57,7 +57,7 @@ def test_files_past_their_limits_are_refused_unread(model):
 
 
 @pytest.mark.parametrize(
-    "text", ["#" * (MAX_CONFIG_BYTES + 1), "a: " + "[" * 5000 + "]" * 5000, BOMB], ids=["size", "nesting", "aliases"]
+    "text", ["#" * (MAX_CONFIG_BYTES + 1), "a: " + "[" * 40 + "]" * 40, BOMB], ids=["size", "nesting", "aliases"]
 )
 def test_yaml_past_its_limits(text):
     Path("recipe.yaml").write_text(text)

@@ -21,7 +21,7 @@ from qpipe.report.sweep import write_sweep_reports
 from tests.gguf_builds import gguf, needs_llama_cpp
 from tests.running import RTN, SMALL, computed, qpipe, report_of, settings_of
 
-BUILDS = ["tiny-int8-openvino", "tiny-int4_sym-openvino-group_size=32", "tiny-int4_sym-awq-group_size=32"]
+BUILDS = ["tiny-int8-openvino", "tiny-int4_sym-openvino", "tiny-int4_sym-awq"]
 
 
 @pytest.fixture(scope="module")

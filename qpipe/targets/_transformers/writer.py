@@ -88,7 +88,8 @@ def copy_side_files(side_files: Path, folder: Path) -> None:
         load_tokenizer(side_files).save_pretrained(folder)
 
 
-def class_name(model_type: str) -> str:
+def _class_name(model_type: str) -> str:
+    """Its import takes seconds."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type]
@@ -101,7 +102,9 @@ def _config(source: FloatModel) -> Json:
     kind = str(own if in_transformers(own) else spec.transformers_type)
     config = {key: value for key, value in whole.items() if key.endswith("_token_id")} | source.config
     config = {key: value for key, value in config.items() if key != "auto_map"}
-    config |= {"model_type": kind, "architectures": [class_name(kind)]}
+    named = config.get("architectures") if own == kind else None
+    is_named = isinstance(named, list) and len(named) == 1 and str(named[0]).endswith(("ForCausalLM", "LMHeadModel"))
+    config |= {"model_type": kind, "architectures": named if is_named else [_class_name(kind)]}
     config |= {"vocab_size": spec.vocab_size, "tie_word_embeddings": spec.tied}
     return config | dict.fromkeys(
         [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"], dtype_of(source)

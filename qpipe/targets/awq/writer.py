@@ -26,6 +26,8 @@ def _ones(width: int) -> dict[str, Array]:
 
 def _activation_scales(model: QuantizedModel) -> list[Group]:
     """For some families, loaders divide the MLP's activation by stored scales. Ours are folded, so they are ones."""
+    if model.spec.names.modules.get("gate"):  # none of those, and the import takes seconds
+        return []
     from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 
     names = AWQ_SCALES_MAPPINGS.get(model.spec.transformers_type, {})
