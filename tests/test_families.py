@@ -1,5 +1,6 @@
 """Every family against transformers: unquantized, and through each kind of method."""
 
+import re
 from functools import partial
 
 import openvino as ov
@@ -138,13 +139,14 @@ def test_list_is_computed_from_the_mappings(tmp_path):
     (tmp_path / "conf" / "arch").mkdir(parents=True)
     (tmp_path / "conf" / "arch" / "acme.yaml").write_text("defaults: [gemma2, _self_]\nmodel_types: [acme_lm]\n")
     shown = qpipe("list", "--config-dir", "conf").stdout
-    rows = {line.split()[0]: line.split()[-2:] for line in shown.splitlines() if line.startswith(" ")}
+    head, *table = [re.split(r"  +", line.strip()) for line in shown.splitlines() if line.startswith(" ")]
+    rows = {cells[0]: dict(zip(head[2:], cells[2:], strict=True)) for cells in table}
     assert {mapping.name for mapping in Catalog().mappings()} < set(rows)
-    assert rows["arch"] == ["gguf", "openvino"] and rows["acme"] == ["all", "all"]
-    assert {name for name, cells in rows.items() if cells[0] == "-"} == {"opt", "gptj", "codegen", "moss"}
-    assert "all recipes for openvino: int4_asym, int4_sym, int8, none, w8a8_smoothquant" in shown
+    taken = dict.fromkeys(["awq", "compressed_tensors", "gguf", "gptq", "openvino"], "all")
+    assert rows["acme"] == taken | {"tensorrt_llm": "-"} and set(rows["starcoder2"].values()) == {"all"}
+    assert {name for name, cells in rows.items() if cells["gguf"] == "-"} == {"opt", "gptj", "codegen", "moss"}
+    assert "all recipes for openvino: int4_asym, int4_awq, int4_sym, int8, none, w8a8_smoothquant" in shown
     assert "acme, gemma2 on openvino: GenAI's paged mode cannot" in shown
     on_npu = qpipe("list", "target.device=npu").stdout
-    assert (
-        "all recipes for openvino: int4_sym, int8, none" in on_npu and "mixtral, qwen3_moe on openvino: NPUs" in on_npu
-    )
+    assert "all recipes for openvino: int4_awq, int4_sym, int8, none" in on_npu
+    assert "mixtral, qwen3_moe on openvino: NPUs" in on_npu

@@ -39,9 +39,10 @@ def ray_cluster(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     monkeypatch.setenv("RAY_TMPDIR", sockets := tempfile.mkdtemp(dir="/tmp"))  # their paths must be short
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(
-        [sys.executable, "-c", CLUSTER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as head:
+        [sys.executable, "-c", CLUSTER], start_new_session=True, **pipes
+    ) as head:  # Ray kills by group
         yield next(line.split()[1] for line in head.stdout if line.startswith("address 127.0.0.1:"))
     shutil.rmtree(sockets, ignore_errors=True)
 
