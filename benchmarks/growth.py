@@ -1,4 +1,4 @@
-"""Time and memory at a usual size and at ten times that, for each input that can grow. The model is small and random."""
+"""Time and memory at a usual size and at ten times that, for each input that can grow, on a small random model."""
 
 import argparse
 import json

@@ -40,16 +40,15 @@ def ray_cluster(monkeypatch):
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     monkeypatch.setenv("RAY_TMPDIR", sockets := tempfile.mkdtemp(dir="/tmp"))  # their paths must be short
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(
-        [sys.executable, "-c", CLUSTER], start_new_session=True, **pipes
-    ) as head:  # Ray kills by group
+    with subprocess.Popen([sys.executable, "-c", CLUSTER], start_new_session=True, **pipes) as head:
         yield next(line.split()[1] for line in head.stdout if line.startswith("address 127.0.0.1:"))
     shutil.rmtree(sockets, ignore_errors=True)
 
 
 def test_two_ray_workers_compute_each_shared_stage_once(tiny, ray_cluster):
-    words = [f"model={tiny}", "quant=int4_sym,int4_asym", "target=gptq,awq", RTN, "until=export", "remote=remote"]
-    done = qpipe("-m", *words, "hydra/launcher=ray", f"hydra.launcher.ray.init.address={ray_cluster}", "output=sweep")
+    words = [f"model={tiny}", RTN, "until=export", "remote=remote"]
+    launcher = ["hydra/launcher=ray", f"hydra.launcher.ray.init.address={ray_cluster}"]
+    done = qpipe("-m", *words, "quant=int4_sym,int4_asym", "target=gptq,awq", *launcher, "output=sweep")
     assert "2 shared job(s), as far as quantize" in done.stdout
     builds = sorted(path for path in Path("sweep").iterdir() if path.is_dir())
     assert len(builds) == 4 and all(computed(build) == ["export"] for build in builds)

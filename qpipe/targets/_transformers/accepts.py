@@ -11,9 +11,9 @@ DEVICES = ("gpu", "cpu")
 MARLIN_GROUPS = (PER_ROW, 32, 64, 128)
 
 
-def check_model(spec: ModelSpec | None, target: str, findings: Findings) -> None:
+def check_model(spec: ModelSpec | None, findings: Findings) -> None:
     if spec and not spec.transformers_type:
-        cause = f"{target} builds run as a class of transformers, and none computes this {spec.family} model."
+        cause = "this target's builds run as a class of transformers, and none computes this model."
         findings.refuse(cause, "set target=openvino or target=gguf, or use a release of the model in a native class.")
 
 

@@ -25,7 +25,7 @@ programs = LOADER.programs
 
 def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: Findings) -> None:
     check_device(device, accepts.DEVICES, findings)
-    accepts.check_model(spec, "AWQ", findings)
+    accepts.check_model(spec, findings)
     accepts.check_recipe(quant, "AWQ", findings)
     accepts.refuse_mixing(quant, "AWQ", findings)
     if quant.bits not in (4, None) or quant.kv_cache:

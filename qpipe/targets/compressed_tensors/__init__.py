@@ -29,7 +29,7 @@ programs = LOADER.programs
 
 def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: Findings) -> None:
     check_device(device, accepts.DEVICES, findings)
-    accepts.check_model(spec, "compressed-tensors", findings)
+    accepts.check_model(spec, findings)
     accepts.check_recipe(quant, "compressed-tensors", findings)
     if quant.bits in (2, 3) and not quant.block:
         findings.refuse(f"vLLM runs compressed-tensors at 4 and 8 bits, not {quant.bits}.", "set target=gptq.")

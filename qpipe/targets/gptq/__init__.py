@@ -30,7 +30,7 @@ def options(settings: Settings) -> Json:  # type: ignore[no-redef]
 
 def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: Findings) -> None:
     check_device(device, accepts.DEVICES, findings)
-    accepts.check_model(spec, "GPTQ", findings)
+    accepts.check_model(spec, findings)
     accepts.check_recipe(quant, "GPTQ", findings)
     accepts.refuse_mixing(quant, "GPTQ", findings)
     if quant.activation_bits or quant.has_ranges:
