@@ -1,5 +1,7 @@
 """The `qpipe` command. Imports wait until the words are read: a stage's process needs few of them."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -17,6 +19,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Native libraries take paths as UTF-8, so a name that this locale cannot decode would not reach them.
         os.environ["PYTHONUTF8"] = "1"
         os.execv(sys.executable, [sys.executable, "-X", "utf8", "-P", "-m", "qpipe", *sys.argv[1:]])
+    if arguments is None:
+        atexit.register(gc.freeze)  # spares each process a second of collecting torch's objects as it ends
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
         name = words.pop(0) if words and words[0] in _COMMANDS else "build"
