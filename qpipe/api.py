@@ -38,7 +38,7 @@ class Result:
 
     @property
     def passed(self) -> bool | None:
-        """None for a build that is not verified."""
+        """None for a build that is not verified. `report["verify"]["status"]` tells an emulation apart."""
         return self.report["verify"]["passed"] if self.report else None
 
 
@@ -74,6 +74,8 @@ def run(
     """
     values: dict[str, Any] = {}
     for given in (*words, settings):
+        if not isinstance(given, str | Mapping):
+            raise TypeError(f"run() takes key=value words and mappings, not {given!r}; unpack a list with *.")
         values |= (
             overrides.combinations(overrides.parse([given], sweep=False))[0]
             if isinstance(given, str)

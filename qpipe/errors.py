@@ -4,8 +4,10 @@ import difflib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
 
 DONE, FAILED, REFUSED, NOT_VERIFIED, INTERRUPTED = 0, 1, 2, 3, 130
+_OTHER_NAMES = {"cuda": "gpu"} | dict.fromkeys(("f16", "fp16", "bf16", "f32", "fp32", "float16"), "none")
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,15 @@ def nearest(word: str, options: Iterable[str], cutoff: float = 0.0) -> str | Non
     """The most similar option. One that begins with the word wins: `int4` is nearer `int4_sym` than `int8`."""
     listed = sorted(options)
     completions = [option for option in listed if option.startswith(word.lower())]
-    matches = difflib.get_close_matches(word.lower(), completions or listed, n=1, cutoff=cutoff)
-    return matches[0] if matches else None
+
+    def likeness(option: str) -> tuple[float, int, str]:
+        start = list(takewhile(lambda pair: pair[0] == pair[1], zip(option, word, strict=False)))
+        return difflib.SequenceMatcher(None, option, word.lower()).ratio(), len(start), option
+
+    if (meant := _OTHER_NAMES.get(word.lower().partition(":")[0])) in listed:
+        return meant
+    best = max(completions or listed, key=likeness, default=None)
+    return best if best is not None and likeness(best)[0] >= cutoff else None
 
 
 def some_of(names: Sequence[str], shown: int = 3) -> str:

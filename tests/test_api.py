@@ -40,6 +40,11 @@ def test_mistakes_are_refusals(tiny, settings, expected):
         qpipe.run(model=tiny, **settings)
 
 
+def test_a_list_of_words_is_a_type_error():
+    with pytest.raises(TypeError, match="unpack a list"):
+        qpipe.run(["quant=int8"])
+
+
 def test_it_runs_inside_a_hydra_application(tiny):
     ConfigStore.instance().store(name="theirs", group="model", node={"size": 3})
     with hydra.initialize(config_path=None, version_base="1.3"):

@@ -50,7 +50,10 @@ def test_shipped_models():
         ("quant.group_size=big", "takes a whole number"),
         ("quant.all_layers=maybe", "takes true or false"),
         ("calib.samples=0", "calib.samples=1"),
-        ("quant=int8,int4_sym", "add -m"),
+        ("quant=int8,int4_sym", "qpipe -m"),
+        ("quant=f16", "did you mean quant=none?"),
+        ("quant.desc_act=true", "orders the columns without an index"),
+        ("calib=chats.jsonl", "set calib.source=chats.jsonl"),
         ("int8", "write key=value"),
         ("output=${nowhere}", "cannot be resolved"),
         ("verify=fast", "a group of settings"),
@@ -64,6 +67,10 @@ def test_mistakes_are_refused_with_advice(word, advice):
 def test_all_mistakes_come_at_once():
     text = message("model=smollm2_135m", "quant=int9", "calib.sample=3", "until=never")
     assert text.count("error:") == 3
+
+
+def test_a_mistyped_command(capsys):
+    assert main(["comapre", "a", "b"]) == 2 and "did you mean `qpipe compare`" in capsys.readouterr().err
 
 
 def test_a_model_is_required():
@@ -92,7 +99,7 @@ def test_sweep_values():
         "quant.group_size": [32, 64, 96],
         "quant.ignored": [["a", "b"], []],
     }
-    with pytest.raises(Refusal, match="jobs"):
+    with pytest.raises(Refusal, match="more than .* jobs"):
         overrides.combinations(overrides.parse(["calib.samples=range(1,1000000000)"], sweep=True))
 
 

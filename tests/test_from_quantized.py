@@ -16,7 +16,7 @@ from qpipe.runtime import placing
 from qpipe.runtime.scoring import divergence
 from tests.hub import Hub
 from tests.logits import TOKENS
-from tests.models import edit_json, make_model, read_tensors, transformers_logits, write_tensors
+from tests.models import edit_json, edit_tensors, make_model, read_tensors, transformers_logits, write_tensors
 from tests.packed_builds import WIDE, assert_near, built, expected_of, family, loaded, logits
 from tests.running import ROOT, W8A8
 
@@ -134,10 +134,69 @@ def test_an_autogptq_call_works_stays_packed_and_generates(checkpoint):
     assert divergence(expected, logits(model)) < 0.01
     up = model.model.layers[0].mlp.up_proj
     assert up.nbytes == 256 * 128 // 2 + 256 * 4 * 4 and not [*up.parameters(), *up.buffers()]
+    assert model.get_memory_footprint() > sum(own.nbytes for own in model.parameters()) + 6 * up.nbytes
+    assert model.quantize_config.bits == model.quantize_config["bits"] == 4
     assert kernels(model.float()) == {"torch"} and up.nbytes < 0.7 * 256 * 128
     assert model.generation_config.eos_token_id == [2, 4]
     prompt = torch.tensor(TOKENS[None, :8])
     assert loaded(folder).generate(prompt, max_new_tokens=3, do_sample=False)[0, 8] == expected[7].argmax()
+
+
+@pytest.mark.parametrize("bits", [2, 3])
+def test_narrow_codes_lose_no_more_on_the_int4_kernel(tmp_path, bits):
+    expected = foreign(tmp_path / "m", bits)
+    fast = loaded(tmp_path / "m", dtype="bfloat16")
+    assert kernels(fast) == {"int4"}
+    assert divergence(expected, logits(fast)) < 0.0
+
+
+def test_given_settings_do_not_relabel_the_zero_points(tmp_path):
+    expected = foreign(tmp_path / "m", version="gptq_v2")
+    assert_near(logits(loaded(tmp_path / "m", quantize_config={"bits": 4, "checkpoint_format": "gptq"})), expected)
+
+
+def test_a_symmetric_checkpoint_with_a_wrong_label(tiny):
+    build = built(tiny, "gptq")
+    edit_json(build.folder / "quantize_config.json", checkpoint_format="gptq_v2")
+    with pytest.raises(qpipe.Refusal, match="pass checkpoint_format='gptq'"):
+        loaded(build.folder)
+    assert_near(logits(loaded(build.folder, checkpoint_format="gptq")), expected_of(build))
+
+
+def test_pickles_of_the_older_kind_and_only_where_allowed(tmp_path):
+    expected, path = foreign(tmp_path / "m", name="model.bin"), tmp_path / "m/model.bin"
+    torch.save(torch.load(path), path, _use_new_zipfile_serialization=False)
+    assert_near(logits(loaded(path.parent, subfolder=None)), expected)
+    with pytest.raises(qpipe.Refusal, match="leave use_safetensors out"):
+        loaded(path.parent, use_safetensors=True)
+
+
+def test_a_config_that_disagrees_with_the_tensors(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint[0], tmp_path / "copy")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert_near(logits(loaded(folder)), checkpoint[1])
+    edit_json(folder / "config.json", num_hidden_layers=1)
+    with pytest.warns(UserWarning, match=r"no place for model\.layers\.1\."):
+        loaded(folder)
+    edit_json(folder / "config.json", mlp_bias=True)
+    edit_tensors(folder, lambda tensors: tensors.pop("model.layers.0.mlp.up_proj.bias"))
+    with pytest.raises(qpipe.Refusal, match=r"no model\.layers\.0\.mlp\.up_proj\.bias"):
+        loaded(folder)
+
+
+@pytest.mark.parametrize(
+    ("target", "recipe", "part"),
+    [
+        ("compressed_tensors", "int4_asym", "weight_zero_point"),
+        ("compressed_tensors", "fp8", "input_scale"),
+        ("tensorrt_llm", "fp8", "input_scale"),
+    ],
+)
+def test_no_missing_part_is_taken_for_a_default(tiny, target, recipe, part):
+    folder, name = built(tiny, target, f"quant={recipe}").folder, f"model.layers.1.mlp.up_proj.{part}"
+    edit_tensors(folder, lambda tensors: tensors.pop(name))
+    with pytest.raises(qpipe.Refusal, match=name):
+        loaded(folder)
 
 
 @pytest.mark.parametrize("case", ["foreign", "gemma2", "fp8"])
@@ -175,6 +234,8 @@ def test_a_device_map(checkpoint):
     ("options", "expected"),
     [
         ({"device": "cuda:7"}, "finds no cuda:7"),
+        ({"device": "mps"}, "finds no mps"),
+        ({"quantize_config": "quantize_config.json"}, "pass the settings themselves"),
         ({"device_map": {"model": "cpu"}, "device": None}, "no device for lm_head"),
         ({"device_map": {"": "disk"}, "device": None}, "nothing runs from disk"),
         ({"use_triton": True}, "need a CUDA device"),
@@ -198,7 +259,7 @@ def test_damaged_and_other_checkpoints_are_refused(checkpoint, tiny, tmp_path):
     fails("./absent", "is not a folder")
     folder = shutil.copytree(checkpoint[0], tmp_path / "copy")
     whole = read_tensors(folder)
-    for name in ("model.norm.weight", "model.layers.1.mlp.up_proj.qzeros"):
+    for name in ("model.norm.weight", "model.layers.1.mlp.up_proj.qzeros", "model.layers.0.mlp.up_proj.g_idx"):
         write_tensors(folder, {key: own for key, own in whole.items() if key != name}, shards=True)
         fails(folder, name)
     (folder / "model-00002-of-00003.safetensors").unlink()

@@ -205,10 +205,17 @@ def test_a_sentencepiece_model_in_and_out(tmp_path):
         ("target.split_size=big", "is not a size"),
         ("target.save_imatrix=true", "no matrix to write"),
         ("target.device=npu", "is not one of: cpu, gpu"),
+        ("target.device=cuda", "target.device=gpu"),
     ],
 )
 def test_refusals(tiny, words, cause):
     assert cause in refused(tiny, "target=gguf", *words.split())
+
+
+def test_a_role_that_the_model_lacks_is_noted(tiny, tmp_path):
+    for source, is_noted in ((tiny, False), (make_model(tmp_path / "m", tie_word_embeddings=True), True)):
+        notes = plan_of(source, "target=gguf", "quant=q4_0", "quant.mix.embedding=q8_0", "until=export").notes
+        assert any("quant.mix.embedding does not apply" in note for note in notes) == is_noted
 
 
 def test_other_targets_refuse_what_is_ggufs(tiny):

@@ -48,6 +48,8 @@ def test_a_folder_with_several_models(parts, tiny):
     assert plan_of(parts[1]).settings.model.name == "parts"
     assert "add model.file=floats.gguf" in refused("parts")
     assert "did you mean floats.gguf?" in refused("parts/float.gguf")
+    assert "both name a file" in refused(parts[0], "model.file=floats.gguf")
+    assert "builds only for GGUF and OpenVINO" in refused("parts/floats.gguf", "target=tensorrt_llm")
     assert not any("compound" in note for note in plan_of("parts", "model.file=floats.gguf").notes)
 
 

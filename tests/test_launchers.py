@@ -46,7 +46,7 @@ def ray_cluster(monkeypatch):
 
 
 def test_two_ray_workers_compute_each_shared_stage_once(tiny, ray_cluster):
-    words = [f"model={tiny}", RTN, "until=export", "remote=remote"]
+    words = [f"model={tiny}", RTN, "until=export", "remote=./remote"]
     launcher = ["hydra/launcher=ray", f"hydra.launcher.ray.init.address={ray_cluster}"]
     done = qpipe("-m", *words, "quant=int4_sym,int4_asym", "target=gptq,awq", *launcher, "output=sweep")
     assert "2 shared job(s), as far as quantize" in done.stdout
@@ -83,6 +83,7 @@ def test_submitit_jobs_share_this_cache_and_a_failed_one_is_reported(tiny, model
         ("-m hydra.launcher.timeout_min=3", "none is chosen"),
         ("hydra/launcher=ray", "add -m"),
         ("remote=gopher://nowhere until=load", "cannot be used"),
+        ("remote=shraed until=load", "nor the name of a DVC remote"),
     ],
 )
 def test_mistakes(tiny, capsys, words, expected):

@@ -65,6 +65,11 @@ def test_the_default_corpus_fills_the_largest_default(smollm2):
     assert windows.facts["tokens"] == 65_536
 
 
+def test_digits_are_split_as_the_tokenizers_file_says(smollm2):
+    ids = load_tokenizer(smollm2.folder).encode("def f():\n    return   12\n        3")
+    assert ids == [1604, 275, 3734, 472, 1003, 333, 33, 34, 466, 35]
+
+
 def test_importing_the_target_turns_telemetry_off():
     env = {name: value for name, value in os.environ.items() if name not in {*NO_TELEMETRY, "CI"}}
     code = """

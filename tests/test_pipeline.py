@@ -58,8 +58,8 @@ def test_only_what_changed_runs_again(model, first):
     inode = Path("out/model/openvino_model.bin").stat().st_ino
     qpipe(*words, "benchmark.new_tokens=3")
     assert computed("out") == ["benchmark"] and Path("out/model/openvino_model.bin").stat().st_ino == inode
-    assert "verified by an earlier run" in qpipe(*words, "until=export").stdout
-    assert report_of("out")["verify"]["passed"]
+    assert "verified by an earlier run" in qpipe(*words, "until=export", "verify.samples=5").stdout
+    assert report_of("out")["verify"]["passed"] and report_of("out")["settings"]["verify"]["samples"] == 2
     qpipe(*words, "quant.smooth_alpha=0.5", "until=export")
     assert computed("out") == ["quantize", "export"]
     assert report_of("out")["verify"] == {"status": "unverified", "passed": None, "kl": None, "runtime": None}
@@ -188,4 +188,5 @@ def test_gc_frees_by_last_use_and_only_what_is_qpipes(tiny, first):
     )
     assert "4 stage(s)" in qpipe("gc").stdout and hashes("out/model") == hashes(first / "model")
     assert {path for path in Path("cache").rglob("*") if path.is_file()} == {*mine, Path("cache/in-use.lock")}
-    assert "is not a size" in qpipe("gc", "--keep-size", "big", status=2).stderr
+    for size in ("big", "20"):
+        assert "is not a size" in qpipe("gc", "--keep-size", size, status=2).stderr

@@ -33,7 +33,7 @@ def test_a_stranger_rebuilds_it_with_no_cache_and_no_config_folder(model, capsys
     assert not [path for path in Path("../cache/rebuilds").iterdir() if path.is_dir()]
 
     moved = Path("../text.txt").rename("moved.txt")
-    assert main(["reproduce", "out"]) == 2 and "calib.source=text.txt: no such file" in capsys.readouterr().err
+    assert main(["reproduce", "out"]) == 2 and "add calib.source= with where it is now" in capsys.readouterr().err
     assert main(["reproduce", "out", "quant.bits=8"]) == 2 and "cannot change" in capsys.readouterr().err
     moved.write_text(moved.read_text() + "More.")
     edit_tensors(model, lambda tensors: tensors["lm_head.weight"][0].neg_())
@@ -96,6 +96,17 @@ def test_init_overwrites_nothing(capsys):
     shown = capsys.readouterr().err
     assert all(cause in shown for cause in ("git init", "params.yaml exists", "outputs/load exists"))
     assert sorted(path.name for path in Path().iterdir()) == ["outputs", "params.yaml"]
+
+
+def test_init_refuses_what_dvc_could_not_share(capsys):
+    subprocess.run(["git", "init", "-q"], check=True)
+    for word in ("until=export", "remote=./shared"):
+        assert main(["init", word]) == 2 and "cannot apply under DVC" in capsys.readouterr().err
+    Path(".gitignore").write_text("*.log\noutputs/\n")
+    assert main(["init"]) == 2 and "git ignores outputs/ (by .gitignore, line 2)" in capsys.readouterr().err
+    assert sorted(path.name for path in Path().iterdir()) == [".git", ".gitignore"]
+    Path(".gitignore").write_text("*.log\n")
+    assert main(["init"]) == main(["init"]) == 0
 
 
 @pytest.mark.parametrize(

@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 from qpipe.cli import sweep
 from qpipe.cli.main import main
 from qpipe.config import overrides
-from qpipe.errors import failure
+from qpipe.errors import Refusal, failure
 from qpipe.report.card import model_card
 from qpipe.report.points import Point, front
 from qpipe.report.sweep import write_sweep_reports
+from qpipe.targets.gguf.verification import open_build
 from tests.gguf_builds import gguf, needs_llama_cpp
 from tests.running import RTN, SMALL, computed, qpipe, report_of, settings_of
 
@@ -61,6 +62,8 @@ def test_a_sweep_plans_first_skips_and_shares(swept):
     for name in BUILDS:
         report = report_of(folder / name)
         assert float(rows[name]["kl"]) == report["verify"]["kl"] and rows[name]["command"] == report["command"]
+        timed = report["benchmark"]["modes"][rows[name]["timed_in"]]
+        assert float(rows[name]["tokens_per_second"]) == timed["tokens_per_second"]
         assert (
             settings_of(*shlex.split(report["command"])[1:]).quant.group_size
             == report["settings"]["quant"]["group_size"]
@@ -164,3 +167,6 @@ def test_compare_measures_builds_that_have_no_report(swept, tiny):
         assert rows[name]["size_bytes"] == known[source]["size_bytes"]
     assert float(rows["Q8.gguf"]["kl"]) < 0.01 and all(float(row["tokens_per_second"]) > 0 for row in rows.values())
     assert Page("out/report.html").text.count("Error against size and speed") == 1
+    Path("Q8.gguf").write_bytes(Path("Q8.gguf").read_bytes()[:-100])
+    with pytest.raises(Refusal, match="truncated"):
+        open_build(Path("Q8.gguf"), None, 1, Path())

@@ -35,8 +35,10 @@ def locate(model: ModelSettings) -> Source:
 def _with_file(model: ModelSettings) -> ModelSettings:
     """`model=` can end in a GGUF file's name, after a folder or a Hub id."""
     path = Path(model.id).expanduser()
-    if path.suffix != ".gguf" or path.is_dir() or model.file:
+    if path.suffix != ".gguf" or path.is_dir():
         return model
+    if model.file and model.file != path.name:
+        raise refusal(f"model= and model.file both name a file: {path.name} and {model.file}.", "remove model.file.")
     if (
         len(path.parts) > 2
         and not path.parent.is_dir()
@@ -76,6 +78,8 @@ def _open(model: ModelSettings) -> Source:
     if model.revision:
         raise refusal(f"model.revision cannot apply: {model.id} is a folder.", "remove it, or give a Hub id.")
     folder = (path / (model.subfolder or "")).resolve()
+    if (folder / "report.json").exists() and (folder / "model").is_dir() and not (folder / "config.json").exists():
+        raise refusal(f"{model.id} is an output folder of qpipe's.", f"its model is in {folder / 'model'}.")
     try:
         return Source(folder)
     except OSError as error:

@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer: quick checks of its files, and the tokenizer itself."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -85,6 +86,7 @@ def load_tokenizer(folder: Path) -> Any:
             tokenizer = standard_tokenizer(folder)
         else:
             tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+            _restore_splitting(tokenizer, folder / "tokenizer.json")
     except Exception as error:  # the Rust library raises plain Exception
         cause = (
             f"transformers cannot load the model's tokenizer or config.json: {type(error).__name__}: {one_line(error)}"
@@ -96,6 +98,24 @@ def load_tokenizer(folder: Path) -> Any:
     if not tokenizer.chat_template and legacy.exists():
         tokenizer.chat_template = read_json(legacy).get("chat_template")
     return tokenizer
+
+
+def _restore_splitting(tokenizer: Any, path: Path) -> None:
+    """transformers' classes put their own steps in place of the file's: GPT2Tokenizer drops SmolLM2's split of digits.
+
+    A lone ByteLevel step and SentencePiece's steps stay the class's, as tokenizer_config.json has settings for those.
+    """
+    if not (path.exists() and hasattr(tokenizer, "backend_tokenizer")):
+        return
+    described = read_json(path)
+    if any(step["type"] == "ByteLevel" for step in (described.get("pre_tokenizer") or {}).get("pretokenizers", [])):
+        from tokenizers import Tokenizer, models
+
+        empty = json.loads(Tokenizer(models.BPE()).to_str())
+        kept = {key: described.get(key) for key in ("normalizer", "pre_tokenizer")}
+        steps = Tokenizer.from_str(json.dumps(empty | kept))
+        tokenizer.backend_tokenizer.normalizer = steps.normalizer
+        tokenizer.backend_tokenizer.pre_tokenizer = steps.pre_tokenizer
 
 
 def end_token_ids(folder: Path, tokenizer: Any) -> list[int]:

@@ -31,7 +31,8 @@ exit status: 0 done, 2 refused, 3 failed verification, 1 anything else"""
 
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        raise refusal(f"{message}.", f"settings are written key=value; see `{self.prog} --help`.")
+        hint = "settings are written key=value; " if "key=value" in self.format_usage() else ""
+        raise refusal(f"{message}.", f"{hint}see `{self.prog} --help`.")
 
 
 def _parser() -> Parser:

@@ -14,7 +14,7 @@ from qpipe.config.compose import compose
 from qpipe.config.schema import Settings
 from qpipe.errors import refusal
 from qpipe.executor.compare import Candidate, find_builds, measure
-from qpipe.executor.reproduce import mappings_of, settings_of
+from qpipe.executor.reproduce import check_present, mappings_of, settings_of
 from qpipe.executor.sweep import report_folder
 from qpipe.report.sweep import write_sweep_reports
 
@@ -71,6 +71,8 @@ def _settings(
         raise refusal(f"{candidates[0].name} does not say what it was made from.", "add model= with its float source.")
     if first is None:
         return compose(values, catalog)
+    needed = ("verify.source", *(() if has_source else ("model.id", "model.base")))
+    check_present(first, (key for key in needed if key not in values))
     own = settings_of(first, {key: value for key, value in values.items() if key.partition(".")[0] in _OTHER_KEYS})
     own = replace(own, remote=None, max_memory=None)
     if not has_source:

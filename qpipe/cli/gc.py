@@ -17,8 +17,8 @@ def gc_command(words: Sequence[str]) -> int:
     parser.add_argument("-n", "--dry-run", action="store_true", help="only say what would be freed")
     options = parser.parse_args(words)
     size = None if options.keep_size is None else units.parse_size(options.keep_size)
-    if options.keep_size is not None and size is None:
-        raise refusal(f"--keep-size {options.keep_size} is not a size.", "write it as in --keep-size 20GB.")
+    if options.keep_size is not None and (size is None or (size and options.keep_size.strip()[-1].isdigit())):
+        raise refusal(f"--keep-size {options.keep_size} is not a size with a unit.", "write it as in --keep-size 20GB.")
     if options.keep_days is not None and not options.keep_days >= 0:
         raise refusal(f"--keep-days {options.keep_days} is not a number of days.", "give 0 or more.")
     if not cache_folder().is_dir():

@@ -1,5 +1,6 @@
 """`qpipe init`: makes the git repository in this folder a DVC pipeline of qpipe's stages."""
 
+import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ from qpipe.config.catalog import Catalog
 from qpipe.config.compose import compose
 from qpipe.config.schema import STAGES
 from qpipe.errors import Findings, failure, one_line, refusal
-from qpipe.executor.pipeline import FOLDER, IGNORED, METRICS, PARAMS, params_text, pipeline_text
+from qpipe.executor.pipeline import FOLDER, IGNORED, METRICS, PARAMS, check_for_dvc, params_text, pipeline_text
 from qpipe.support.files import write_text
 
 USAGE = """usage: qpipe init [--config-dir DIR] [key=value ...]
@@ -30,8 +31,7 @@ def init_command(words: Sequence[str]) -> int:
         raise refusal("a pipeline has one set of settings, in params.yaml.", "give them as key=value.")
     (given,) = overrides.combinations(overrides.parse(arguments.overrides, sweep=False))
     values = {key: own for key, own in _DEFAULTS.items() if key != "model" or "model.id" not in given} | given
-    if compose(values, Catalog(arguments.config_dir)).stages != STAGES:
-        raise refusal("until= cannot apply under DVC.", "remove it; `dvc repro STAGE` stops early.")
+    check_for_dvc(compose(values, Catalog(arguments.config_dir)))
     files = {
         "dvc.yaml": pipeline_text(),
         PARAMS: params_text(values, arguments.config_dir),
@@ -63,12 +63,24 @@ def _check_free(root: Path | None, files: dict[str, str]) -> None:
     for name, text in files.items():
         if Path(name).exists() and not (Path(name).is_file() and Path(name).read_bytes() == text.encode()):
             findings.refuse(f"{name} exists, and would be overwritten.", elsewhere)
+    if root and (rule := _ignoring_rule(f"{FOLDER}/")):
+        cause = f"git ignores {FOLDER}/ (by {rule}), so {METRICS} could not be committed."
+        findings.refuse(cause, f"remove that line: {FOLDER}/.gitignore will ignore the rest of the folder.")
     if Path(FOLDER).is_file():
         findings.refuse(f"{FOLDER} is a file.", elsewhere)
     for name in () if Path("dvc.yaml").exists() else ("plan", *STAGES, METRICS):
         if Path(FOLDER, name).exists():
             findings.refuse(f"{FOLDER}/{name} exists, and DVC would replace it.", elsewhere)
     findings.raise_problems()
+
+
+def _ignoring_rule(folder: str) -> str:
+    """The file and line by which git ignores a folder as a whole."""
+    if not shutil.which("git"):
+        return ""
+    done = subprocess.run(["git", "check-ignore", "--verbose", folder], capture_output=True, text=True, check=False)
+    file, line, pattern = (done.stdout or "::!").split(":", 2)
+    return "" if pattern.startswith("!") or file.endswith(f"{folder}.gitignore") else f"{file}, line {line}"
 
 
 def _dvc(*words: str) -> None:

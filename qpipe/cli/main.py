@@ -23,6 +23,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         atexit.register(gc.freeze)  # spares each process a second of collecting torch's objects as it ends
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
+        meant = errors.nearest(words[0], _COMMANDS[1:], 0.7) if words and words[0].isalpha() else None
+        if meant and words[0] not in _COMMANDS:
+            raise errors.refusal(f"{words[0]!r} is not a command.", f"did you mean `qpipe {meant}`?")
         name = words.pop(0) if words and words[0] in _COMMANDS else "build"
         module = importlib.import_module(f"qpipe.cli.{'listing' if name == 'list' else name}")
         return getattr(module, f"{name}_command")(words)

@@ -1,6 +1,7 @@
 """`qpipe reproduce BUILD`."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from qpipe import errors
@@ -27,7 +28,8 @@ def reproduce_command(words: Sequence[str]) -> int:
         raise refusal(
             f"{others[0]} is part of the build, and cannot change.", f"give only: model, {', '.join(MOVABLE[1:])}."
         )
-    found = reproduce(options.build.expanduser(), changes, Catalog().mappings(), terminal.show_plan)
+    show = partial(terminal.show_plan, delivers=False)
+    found = reproduce(options.build.expanduser(), changes, Catalog().mappings(), show)
     if not found.differences:
         print(f"\nreproduced: all {found.files} files are the same, byte for byte.")
         return errors.DONE

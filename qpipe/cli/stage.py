@@ -34,16 +34,13 @@ def _plan(job: JobFolder) -> int:
     from qpipe.config.compose import compose
     from qpipe.executor import preflight
     from qpipe.executor.job import write_job
-    from qpipe.executor.pipeline import read_params
+    from qpipe.executor.pipeline import check_for_dvc, read_params
     from qpipe.plan.planner import make_plan
 
     values, folders = read_params()
     catalog = Catalog(folders, Path("conf")) if Path("conf/arch/auto.yaml").exists() else Catalog(folders)
     settings = compose(values, catalog)
-    if settings.stages != STAGES:
-        raise refusal(
-            "until= cannot apply under DVC.", f"remove it from params.yaml and run `dvc repro {settings.until}`."
-        )
+    check_for_dvc(settings)
     plan, estimates = make_plan(settings, catalog.mappings(), overrides.command_of(values, catalog.flags("config")))
     terminal.show_plan(plan, estimates)
     shutil.rmtree(job.state, ignore_errors=True)

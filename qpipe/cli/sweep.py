@@ -47,7 +47,7 @@ def _show_plan(jobs: list[SweepJob]) -> None:
         seconds = sum(spent for stage, spent in job.seconds.items() if job.stage_keys[stage] not in seen)
         seen |= set(job.stage_keys.values())
         total += seconds
-        facts = f"about {units.size(job.size)}, {units.duration(seconds)}"
+        facts = f"about {units.size(job.size)} of weights, {units.duration(seconds)}"
         lines = (
             [f"skipped: {own.cause}\n    fix: {own.fix}" for own in job.refusal.problems] if job.refusal else [facts]
         )

@@ -14,7 +14,7 @@ from qpipe.arch.wiring import END_ROLES, EXPERT_ROLES
 from qpipe.errors import DONE, NOT_VERIFIED, Problem, some_of
 from qpipe.plan.types import Estimates, Plan, Text
 from qpipe.quantization.grid import BACKUP
-from qpipe.report.points import HEADINGS, Point, table_rows
+from qpipe.report.points import HEADINGS, Point, comparable, table_rows
 from qpipe.report.summary import summary_rows, verdict_problems
 from qpipe.support import units
 from qpipe.support.files import Json
@@ -47,7 +47,7 @@ def show_problems(problems: Sequence[Problem]) -> None:
         print(problem, file=sys.stderr)
 
 
-def show_plan(plan: Plan, estimates: Estimates) -> None:
+def show_plan(plan: Plan, estimates: Estimates, delivers: bool = True) -> None:
     spec, settings = plan.spec, plan.settings
     types = "/".join(sorted({info.dtype for info in plan.tensors.used.values()}))
     commit = f" at {plan.source.revision[:12]}" if plan.source.revision else ""
@@ -61,6 +61,7 @@ def show_plan(plan: Plan, estimates: Estimates) -> None:
     disk = f"{units.size(estimates.cache_disk)} of {units.size(estimates.free_disk)}"
     needs = f"about {units.duration(sum(estimates.seconds.values()))}{download}; memory {memory}; disk {disk}"
     bits = 8 * estimates.size / spec.parameters
+    output = _short(plan.output) if delivers else "not kept"
     print("plan")
     show_table(
         [
@@ -74,7 +75,7 @@ def show_plan(plan: Plan, estimates: Estimates) -> None:
                 if "verify" in (settings.stages or ["verify"])
                 else "not in this run",
             ),
-            ("output", f"{_short(plan.output)}, about {units.size(estimates.size)} of weights, {bits:.2f} bits each"),
+            ("output", f"{output}, about {units.size(estimates.size)} of weights, {bits:.2f} bits each"),
             ("needs", needs if estimates.seconds else "nothing: every stage has run before"),
             *(("note", note) for note in plan.notes),
         ]
@@ -147,5 +148,8 @@ def show_points(title: str, points: list[Point], folder: Path | None) -> None:
     for point in points:
         if point.note:
             print(f"  {point.name}: {point.note}")
+    if len(groups := comparable(points)) > 1:
+        sets = "; ".join(some_of([own.name for own in group]) for group in groups)
+        print(f"  errors compare only among builds of one source and scoring text: {sets}")
     if folder:
         print(f"  reports: {_short(folder / 'report.html')}, {_short(folder / 'report.csv')}")

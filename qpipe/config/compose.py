@@ -68,6 +68,10 @@ def _check_choice(group: str, name: str, catalog: Catalog) -> None:
         guess = nearest(name, catalog.options[group])
         cause = f"model={name} is not a folder, a Hub id or one of: {', '.join(sorted(catalog.options[group]))}."
         raise refusal(cause, f"did you mean model={guess}? A Hub id has the form owner/name.")
+    if group == "calib" and name not in catalog.options[group] and ("/" in name or Path(name).suffix):
+        raise refusal(
+            f"calib={name} is not an option of the group.", f"for a text of your own, set calib.source={name}."
+        )
     catalog.find(group, name)
 
 

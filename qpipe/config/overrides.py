@@ -43,7 +43,7 @@ def parse(words: Sequence[str], sweep: bool) -> dict[str, list[Any]]:
                 )
             choices[key] = _values(key, text, sweep)
             if len(choices[key]) > 1 and not sweep:
-                raise refusal(f"{word} lists several values.", "add -m to run a sweep.")
+                raise refusal(f"{word} lists several values.", "give one value, or run a sweep with `qpipe -m`.")
     findings.raise_problems()
     return choices
 
@@ -51,7 +51,9 @@ def parse(words: Sequence[str], sweep: bool) -> dict[str, list[Any]]:
 def combinations(choices: dict[str, list[Any]]) -> list[dict[str, Any]]:
     count = math.prod(map(len, choices.values()))
     if not 0 < count <= MAX_SWEEP:
-        raise refusal(f"the sweep has {count:,} jobs.", f"list from 1 to {MAX_SWEEP:,} combinations.")
+        cut = any(len(own) > MAX_SWEEP for own in choices.values())  # a range is not listed to its end
+        jobs = f"more than {MAX_SWEEP:,}" if cut else f"{count:,}"
+        raise refusal(f"the sweep has {jobs} jobs.", f"list from 1 to {MAX_SWEEP:,} combinations.")
     return [dict(zip(choices, values, strict=True)) for values in itertools.product(*choices.values())]
 
 

@@ -13,6 +13,7 @@ from qpipe.errors import Findings, nearest
 T = TypeVar("T")
 
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_ABSENT = dict.fromkeys(("desc_act", "act_order"), "remove it: the solver orders the columns without an index.")
 _hints = cache(get_type_hints)
 
 
@@ -95,7 +96,7 @@ class _Builder:
                     inner, value = next(iter(value.items()))
                     key = _join(key, inner)
                 guess = nearest_key(key, [*self.keys, *(_join(prefix, other) for other in known)])
-                self.findings.refuse(f"{key} is not a setting.", f"did you mean {guess}?")
+                self.findings.refuse(f"{key} is not a setting.", _ABSENT.get(str(name), f"did you mean {guess}?"))
                 continue
             values[name] = self.convert(_hints(kind)[name], value, key)
             if values[name] is not None:

@@ -18,6 +18,7 @@ from qpipe.support.hashing import file_hash, is_quick, remember
 from qpipe.support.quiet import working
 
 LINK_FROM_BYTES = 2**30
+_TEXT = "verify.source"
 
 
 def deliver(job: JobFolder, report: Json, output: Path) -> None:
@@ -38,6 +39,9 @@ def _keep_verdict(report: Json, earlier_file: Path) -> None:
     earlier = read_json(earlier_file) if earlier_file.exists() else {}
     if "verify" not in report["stages"] and all(earlier.get(key) == report[key] for key in ("files", "source")):
         report.update(verify=earlier["verify"], benchmark=earlier["benchmark"])
+        report["settings"] |= {key: earlier["settings"][key] for key in ("verify", "benchmark")}  # those of the figures
+        report["paths"] = {key: own for key, own in report["paths"].items() if key != _TEXT}
+        report["paths"] |= {key: own for key, own in earlier["paths"].items() if key == _TEXT}
 
 
 def _deliver(job: JobFolder, report: Json, output: Path) -> None:

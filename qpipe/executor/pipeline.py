@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 
 from qpipe.config import overrides
 from qpipe.config.catalog import GROUPS, read_yaml
-from qpipe.config.schema import UPSTREAM
+from qpipe.config.schema import STAGES, UPSTREAM, Settings
 from qpipe.errors import refusal
 from qpipe.support.files import Json
 
@@ -22,6 +22,15 @@ _LISTED = {  # so that `dvc exp run -S` finds them
     "calib": ("source", "samples", "seq_len"),
     "verify": ("source", "max_kl"),
 }
+
+
+def check_for_dvc(settings: Settings) -> None:
+    if settings.stages != STAGES:
+        raise refusal("until= cannot apply under DVC.", f"remove it, and run `dvc repro {settings.until}`.")
+    if settings.remote:
+        raise refusal(
+            "remote= cannot apply under DVC.", "remove it, and use `dvc remote add`, `dvc push` and `dvc pull`."
+        )
 
 
 def stage_definitions() -> dict[str, Json]:

@@ -21,16 +21,24 @@ from qpipe.support.hashing import file_hash
 class Remote:
     def __init__(self, named: str) -> None:
         """`named` is a remote of this folder's DVC repository or of DVC's global config, a URL, or a folder."""
-        self._named = named
+        self._named, folder = named, Path(named).expanduser().absolute()
         try:
             config = Config.from_cwd()
-            url = named if "://" in named else str(Path(named).expanduser().absolute())
-            given = {"name": named} if named.lower() in config["remote"] else {"url": url}
+            given = (
+                {"name": named}
+                if named.lower() in config["remote"]
+                else {"url": named if "://" in named else str(folder)}
+            )
+            if "url" in given and not folder.is_dir() and (folder.exists() or "/" not in named):
+                cause = f"remote={named} is not a folder, nor the name of a DVC remote."
+                raise refusal(cause, "check the name; a new folder is written as a path, as in remote=./shared.")
             kind, options, self._root = get_cloud_fs(config, **given)
             self._fs = kind(**options)
             if self._fs.protocol in ("http", "https"):
                 raise ValueError("an HTTP remote cannot list runs")
             self._fs.exists(self._path("runs"))
+        except QpipeError:
+            raise
         except Exception as error:  # each kind of storage has its own
             fix = "check its address and credentials; cloud storage needs DVC's extra, such as dvc[s3]."
             raise refusal(f"remote={named} cannot be used: {one_line(error)}", fix) from None

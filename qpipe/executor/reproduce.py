@@ -2,7 +2,7 @@
 
 import filecmp
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -66,6 +66,17 @@ def settings_of(report: Json, changes: dict[str, Any]) -> Settings:
     return build(Settings, data)
 
 
+def check_present(report: Json, keys: Iterable[str]) -> None:
+    """Of these settings, the local ones must be where they were, or as they were typed from this working folder."""
+    findings, paths = Findings(), report.get("paths") or {}
+    for key in (key for key in keys if key in paths):
+        group, name = key.split(".")
+        if not any(Path(own).expanduser().exists() for own in (paths[key], report["settings"][group][name])):
+            word = key.removesuffix(".id")
+            findings.refuse(f"the build's {word} is no longer at {paths[key]}.", f"add {word}= with where it is now.")
+    findings.raise_problems()
+
+
 def mappings_of(report: Json, known: Sequence[Mapping]) -> list[Mapping]:
     return [*([build(Mapping, report["mapping"])] if report.get("mapping") else []), *known]
 
@@ -75,6 +86,8 @@ def reproduce(
 ) -> Reproduction:
     """The rebuild has a cache of its own, which an interrupted one finds again."""
     folder, report = build_folder(given)
+    unread = () if report["calibration"].get("files") else ("calib.source",)
+    check_present(report, (key for key in MOVABLE if key not in (*changes, *unread)))
     settings = settings_of(report, {"threads": None, "max_memory": None, "verify.source": "default", **changes})
     settings = replace(settings, until="export", remote=None)
     if report["method"] in SOLVERS and not report["environment"].get("gpu"):

@@ -40,7 +40,8 @@ class SweepJob:
 
     @property
     def note(self) -> str:
-        parts = [f"{', '.join(self.unread)} does not apply to this build"] if self.unread else []
+        verb = "do" if len(self.unread) > 1 else "does"
+        parts = [f"{', '.join(self.unread)} {verb} not apply to this build"] if self.unread else []
         return "; ".join(parts + ([f"{self.combinations} jobs collapsed into one"] if self.combinations > 1 else []))
 
     def absorb(self, other: "SweepJob") -> None:

@@ -57,7 +57,7 @@ def _group_size(modules: list[Module], asked: int | None, findings: Findings) ->
             findings.note(f"the default group size, 128, does not divide every layer's width: using {size}.")
         return size
     if unfit := [module for module in modules if module.shape[1] % asked]:
-        sizes = sorted((size for size in range(4, common + 1, 2) if common % size == 0), key=lambda s: abs(s - asked))
+        sizes = sorted((size for size in range(16, common + 1, 2) if common % size == 0), key=lambda s: abs(s - asked))
         more = f" (and {len(unfit) - 1} more layers)" if len(unfit) > 1 else ""
         cause = f"quant.group_size={asked} does not divide the {unfit[0].shape[1]} inputs of {unfit[0].name}{more}."
         findings.refuse(

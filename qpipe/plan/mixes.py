@@ -10,6 +10,7 @@ from qpipe.quantization.grid import Grid, block_grid
 ROLES = ("embedding", "head", "query", "key", "value", "attention_out", "gate", "up", "down")
 _KEYS = ("i", "layers", "favoured", "sharing", "experts")
 _FUSED = {"qkv": "value", "gate_up": "up"}
+_FOLLOWED = {"embedding": "head", "query": "value", "key": "value", "gate": "up"}
 
 
 def _known(key: str, name: object) -> str:
@@ -35,8 +36,17 @@ def check_mix(quant: QuantSettings, findings: Findings) -> None:
 def mixed_grids(spec: ModelSpec, quant: QuantSettings, modules: list[Module], findings: Findings) -> dict[str, Grid]:
     count, grids, fallen = spec.num_layers, {}, dict[tuple[str, str], int]()
     blocks = {module.name: index for index in range(count) for module in spec.block(index).values()}
+    roles = {
+        own.name: "head" if own == spec.head else _FUSED.get(own.kind, own.kind.removeprefix("expert_"))
+        for own in spec.matrices()
+    }
+    for role, followed in _FOLLOWED.items():
+        if isinstance(quant.mix.get(role), str) and role not in roles.values() and not keys_of(quant.mix[role]):
+            findings.note(
+                f"quant.mix.{role} does not apply: this model has no such tensor apart from quant.mix.{followed}'s."
+            )
     for module in modules:
-        role = "head" if module == spec.head else _FUSED.get(module.kind, module.kind.removeprefix("expert_"))
+        role = roles[module.name]
         index = blocks.get(module.name, 0)
         favoured = index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
         keys = (index, count, favoured, spec.num_heads // spec.num_kv_heads, spec.num_experts)

@@ -31,9 +31,14 @@ class Point:
         return (self.report and self.report["size_bytes"]) or None
 
     @property
-    def speed(self) -> float | None:
+    def fastest(self) -> tuple[float | None, str | None]:
+        """The speed, and the benchmark's mode that had it."""
         modes = ((self.report and self.report["benchmark"]) or {}).get("modes", {})
-        return max((mode["tokens_per_second"] for mode in modes.values()), default=None)
+        return max(((mode["tokens_per_second"], name) for name, mode in modes.items()), default=(None, None))
+
+    @property
+    def speed(self) -> float | None:
+        return self.fastest[0]
 
 
 def basis_of(report: Json) -> str:

@@ -10,8 +10,8 @@ from qpipe.support.files import write_text
 
 FORMAT_VERSION = 1
 _COLUMNS = (
-    *("format_version", "build", "status", "size_bytes", "kl", "top1", "perplexity", "tokens_per_second", "note"),
-    *("pareto", "runtime", "command"),
+    *("format_version", "build", "status", "size_bytes", "kl", "top1", "perplexity", "tokens_per_second", "timed_in"),
+    *("note", "pareto", "runtime", "command"),
 )
 _MARKS = {"report.csv": b"format_version,build,status,", "report.html": b'content="qpipe sweep"'}
 
@@ -32,7 +32,7 @@ def write_sweep_reports(folder: Path, points: list[Point], title: str) -> None:
     table = csv.writer(text, lineterminator="\n")
     table.writerow(_COLUMNS)
     for own, fronts in fronts_of(points).items():
-        figures = (own.size, *map(own.score, ("kl", "top1", "perplexity")), own.speed)
+        figures = (own.size, *map(own.score, ("kl", "top1", "perplexity")), *own.fastest)
         row = (FORMAT_VERSION, own.name, own.status, *figures, own.note, fronts, own.score("runtime"), own.command)
         table.writerow(map(_inert, row))
     write_text(folder / "report.csv", text.getvalue())

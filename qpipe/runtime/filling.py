@@ -68,6 +68,8 @@ class Filler:
             for own in layers.values()
         )
         for name, layer in layers.items():
+            if self._model.get_submodule(name).bias is not None:
+                layer.need("bias", layer.outputs)
             reader = partial(read, replace(layer, transposed=layer.transposed and turned))
             own = replace(setting, device=device_of(name, places))
             self._model.set_submodule(name, PackedLinear([reader], (layer.outputs, layer.inputs), own))
@@ -82,7 +84,7 @@ class Filler:
                 stored = self._of(next(own for own, other in model.named_modules() if other is head))
             for key, empty in list(module.named_parameters(recurse=False)):
                 found, device = stored.get(key), device_of(f"{name}.{key}", places)
-                if module is head and is_tied and key == "weight":
+                if module is head and is_tied and key == "weight" and not self._has_own_head(found):
                     shared = embedding.weight
                     module.weight = shared if shared.device == device else nn.Parameter(shared.to(device), False)
                 elif found is None or found.shape != empty.shape or found.dtype.itemsize < 2:
@@ -97,6 +99,23 @@ class Filler:
                 setattr(module, key, own.to(device_of(f"{name}.{key}", {"": next(iter(places.values()))} | places)))
         if faults:
             raise refusal(f"the checkpoint does not fit config.json: {some_of(faults)}.", "fetch both again.")
+
+    def _has_own_head(self, head: Tensor | None) -> bool:
+        """transformers does not tie a stored head that differs from the embedding, whatever the config says."""
+        embedding = self._model.get_input_embeddings()
+        stored = self._of(next(name for name, own in self._model.named_modules() if own is embedding)).get("weight")
+        return head is not None and stored is not None and not torch.equal(head, stored)
+
+    def unused(self) -> list[str]:
+        """The tensors of modules that the model lacks. Older checkpoints store the rotary frequencies."""
+        used = {self._stored_name(name) for name, _ in self._model.named_modules(remove_duplicate=False)}
+        return [
+            f"{name}.{key}"
+            for name, own in self._groups.items()
+            if name not in used
+            for key in own
+            if key != "inv_freq"
+        ]
 
 
 def _shape(module: nn.Linear | Any) -> tuple[int, int]:

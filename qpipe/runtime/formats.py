@@ -23,11 +23,15 @@ class StoredLayer:
     inputs: int
     transposed: bool = False  # a tensor named `weight` is [inputs, outputs]
 
+    def get(self, key: str) -> Tensor:
+        if key not in self.tensors:
+            fix = "fetch the checkpoint again, and check that its settings belong to these weights."
+            raise refusal(f"the checkpoint has no {self.name}.{key}.", fix)
+        return self.tensors[key]
+
     def need(self, key: str, *shape: int) -> Tensor:
         """-1 in the shape takes any size."""
-        found = self.tensors.get(key)
-        if found is None:
-            raise refusal(f"the checkpoint has no {self.name}.{key}.", "fetch the checkpoint again.")
+        found = self.get(key)
         if found.ndim != len(shape) or not all(
             size in (-1, own) and own for size, own in zip(shape, found.shape, strict=True)
         ):
@@ -79,8 +83,12 @@ def _gptq(layer: StoredLayer, settings: Json) -> Weight:
     )
     if _gptq_version(settings) == "gptq":
         zeros = _plus_one(zeros, bits)
-    order = None
-    if "g_idx" in layer.tensors:
+    middle, order = 2 ** (bits - 1), None
+    for wrong, right in ((middle + 1, "gptq_v2"), (middle - 1, "gptq")):
+        if settings.get("sym") and (zeros == wrong).all():
+            cause = f"{layer.name} is symmetric, and has zero points of {wrong}: its format is labelled wrongly."
+            raise refusal(cause, f"pass checkpoint_format={right!r}.")
+    if "g_idx" in layer.tensors or (settings.get("desc_act") and groups > 1 and not settings.get("static_groups")):
         index, plain = layer.need("g_idx", layer.inputs).long(), torch.arange(layer.inputs) // size
         if not torch.equal(index.sort().values, plain):
             raise refusal(
@@ -114,14 +122,16 @@ def _awq(layer: StoredLayer, settings: Json) -> Weight:
 
 
 def _compressed(layer: StoredLayer, settings: Json) -> Weight:
-    schemes = list(settings["config_groups"].values())
+    if not (schemes := list((settings.get("config_groups") or {}).values())):
+        raise refusal("the quantization_config in config.json has no config_groups.", "fetch the checkpoint again.")
+    inputs = [scheme.get("input_activations") for scheme in schemes]
     if "weight_packed" not in layer.tensors:
         if any(
             key in layer.tensors and layer.tensors[key].float().any()
             for key in ("weight_zero_point", "input_zero_point")
         ):
             raise refusal(f"{layer.name} has 8-bit products with zero points.", "load it with transformers.")
-        return _bytes(layer, any(scheme.get("input_activations") for scheme in schemes))
+        return _bytes(layer, any(inputs), is_static=all(own and not own.get("dynamic") for own in inputs))
     width, scales = (
         layer.need("weight_packed", layer.outputs, -1).shape[1],
         layer.need("weight_scale", layer.outputs, -1),
@@ -129,7 +139,7 @@ def _compressed(layer: StoredLayer, settings: Json) -> Weight:
     stated = [scheme["weights"]["num_bits"] for scheme in schemes]
     bits = next((own for own in stated if -(-layer.inputs * own // 32) == width), stated[0])
     groups, zeros = scales.shape[1], torch.full(scales.shape, 2 ** (bits - 1), dtype=torch.uint8)
-    if "weight_zero_point" in layer.tensors:
+    if "weight_zero_point" in layer.tensors or not any(own["weights"].get("symmetric", True) for own in schemes):
         zeros = layer.codes("weight_zero_point", groups, layer.outputs, bits, across=True).T
     codes, order = layer.codes("weight_packed", layer.outputs, layer.inputs, bits), None
     if "weight_g_idx" in layer.tensors:  # in files of older releases
@@ -137,10 +147,11 @@ def _compressed(layer: StoredLayer, settings: Json) -> Weight:
     return GroupedWeight(codes, scales.float(), zeros, bits, layer.group_size(groups), layer.bias, order)
 
 
-def _bytes(layer: StoredLayer, rounds_inputs: bool) -> ByteWeight:
+def _bytes(layer: StoredLayer, rounds_inputs: bool, is_static: bool) -> ByteWeight:
     shape = (layer.outputs, layer.inputs)
     codes = layer.need("weight", *shape[::-1]).T if layer.transposed else layer.need("weight", *shape)
-    scales, fixed = layer.tensors["weight_scale"].float(), layer.tensors.get("input_scale")
+    scales = layer.tensors["weight_scale"].float()
+    fixed = layer.get("input_scale") if is_static else layer.tensors.get("input_scale")
     if codes.dtype not in (torch.int8, torch.float8_e4m3fn) or scales.shape not in ((), (1,), shape[:1], (shape[0], 1)):
         cause = f"{layer.name} is {codes.dtype} with scales of shape {list(scales.shape)}."
         raise refusal(cause, "qpipe runs int8 and E4M3 with a scale a tensor or a row; load it with transformers.")
@@ -156,7 +167,7 @@ def unpair_rows(pairs: Tensor) -> Tensor:
 
 def _modelopt(layer: StoredLayer, settings: Json) -> Weight:
     if settings.get("quant_algo") != "W4A16_AWQ":
-        return _bytes(layer, rounds_inputs=True)
+        return _bytes(layer, rounds_inputs=True, is_static=settings.get("quant_algo") == "FP8")
     codes = unpair_rows(layer.need("weight", layer.outputs // 2, layer.inputs))
     scales = layer.need("weight_scale", layer.outputs, -1)
     factors = (

@@ -4,13 +4,14 @@ import os
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from qpipe.arch.oracle import without_weights
-from qpipe.errors import nearest, one_line, refusal
+from qpipe.errors import nearest, one_line, refusal, some_of
 from qpipe.runtime import placing
 from qpipe.runtime.filling import Filler
 from qpipe.runtime.formats import StoredLayer, reader_of
@@ -31,7 +32,20 @@ _WITHOUT_EFFECT = (  # AutoGPTQ's, for kernels and ways of loading that qpipe do
     *("low_cpu_mem_usage", "use_cuda_fp16", "disable_exllama", "disable_exllamav2", "use_marlin", "use_qigen"),
     *("resume_download", "trainable", "proxies"),
 )
+_LABELS = ({"quant_method"}, {"checkpoint_format", "format", "version"})
 _WARM_ROWS = tuple(2**power for power in range(12))  # one for each tuning of the kernels
+
+
+class QuantizeConfig(dict[str, Any]):
+    """Reads as AutoGPTQ's object does, too."""
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self:
+            raise AttributeError(f"the checkpoint's settings have no {key}")
+        return self[key]
+
+    def to_dict(self) -> Json:
+        return dict(self)
 
 
 def from_quantized(
@@ -50,7 +64,7 @@ def from_quantized(
     model_basename: str | None = None,
     use_safetensors: bool | None = None,
     revision: str | None = None,
-    subfolder: str = "",
+    subfolder: str | None = None,
     trust_remote_code: bool = False,
     attn_implementation: str | None = None,
     round_activations: bool = True,
@@ -69,10 +83,10 @@ def from_quantized(
         warmup_triton: compile and tune the kernels now, for every batch size.
         inject_fused_attention: one product for the query, key and value.
         inject_fused_mlp: one product for the gate and up projections, with their activation.
-        quantize_config: in place of the checkpoint's own settings: a dict, or an object with `to_dict()`.
+        quantize_config: over the checkpoint's own settings, but for its format: a dict, or an object with `to_dict()`.
         checkpoint_format: "gptq" or "gptq_v2", where the checkpoint's label for its zero points is wrong.
         model_basename: the weights' file name without its ending, where it is not a usual one.
-        use_safetensors: False prefers a pickle, which is read without running any code.
+        use_safetensors: True reads no pickle, and False prefers one. A pickle is read without running any code.
         revision: a branch, tag or commit on the Hub.
         subfolder: the folder inside the repository that holds config.json.
         trust_remote_code: run the checkpoint's own model class.
@@ -86,7 +100,7 @@ def from_quantized(
     options = _checked(options)
     dtype, use_triton = options.get("dtype", dtype), options.get("use_triton", use_triton)
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    stored = StoredModel(os.fspath(model_name_or_path), subfolder, {**hub, "revision": revision})
+    stored = StoredModel(os.fspath(model_name_or_path), subfolder or "", {**hub, "revision": revision})
     settings = _settings(stored, quantize_config, checkpoint_format)
     reader = reader_of(settings)
     if device is not None and device_map is not None:
@@ -113,6 +127,8 @@ def from_quantized(
 
     filler.put_layers(read, places, Setting(torch.device("cpu"), dtype, use_triton))
     filler.put_floats(places, dtype)
+    if unused := filler.unused():
+        warnings.warn(f"{type(model).__name__} has no place for {some_of(unused)}: check config.json.", stacklevel=2)
     for wanted, fuse, what in (
         (inject_fused_attention, fuse_attention, "attention"),
         (inject_fused_mlp, fuse_mlp, "MLP"),
@@ -122,15 +138,16 @@ def from_quantized(
                 f"the {what} of {left} block(s) is not fused: its layers are not quantized alike.", stacklevel=2
             )
     _finish(model, stored, places, warmup_triton)
-    model.quantize_config = settings
+    model.quantize_config = QuantizeConfig(settings)
     return model.eval()
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
     known = (*_HUB_OPTIONS, *_OTHER_SPELLINGS, *_WITHOUT_EFFECT)
     if unknown := sorted(set(options) - set(known)):
-        guess = nearest(unknown[0], [*known, *from_quantized.__annotations__])
-        raise TypeError(f"from_quantized() has no argument {unknown[0]!r}; did you mean {guess!r}?")
+        guess = nearest(unknown[0], [*known, *from_quantized.__annotations__], cutoff=0.75)
+        hint = f"; did you mean {guess!r}?" if guess else "."
+        raise TypeError(f"from_quantized() has no argument {unknown[0]!r}{hint}")
     if options.get("trainable"):
         raise refusal("trainable=True cannot apply: the packed layers have no backward pass.", "train with GPTQModel.")
     if options.get("proxies"):
@@ -139,7 +156,12 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _settings(stored: StoredModel, given: Any, checkpoint_format: str | None) -> Json:
-    settings = stored.settings() if given is None else dict(given.to_dict() if hasattr(given, "to_dict") else given)
+    given, own = given.to_dict() if hasattr(given, "to_dict") else given or {}, stored.settings()
+    if not isinstance(given, Mapping):
+        raise refusal(f"quantize_config is {given!r}.", 'pass the settings themselves, as in {"bits": 4}.')
+    # Other tools' config objects always name a format, their default, so the files' own label wins.
+    labels = [key for keys in _LABELS if own.keys() & keys for key in keys]
+    settings = own | {key: value for key, value in given.items() if key not in labels}
     if not settings:
         cause = f"{stored.location} has neither quantize_config.json nor a quantization_config in config.json."
         raise refusal(cause, 'load a float model with transformers; for a GPTQ one, pass quantize_config={"bits": 4}.')
@@ -169,9 +191,8 @@ def _empty_model(stored: StoredModel, dtype: torch.dtype, trusted: bool, attenti
             )
     except Exception as error:  # any model's code can raise anything
         cause = f"transformers cannot build the model of {stored.location}: {one_line(error)}"
-        raise refusal(
-            cause, "correct config.json; a model with code of its own needs trust_remote_code=True."
-        ) from None
+        fix = "correct config.json; a model with code of its own needs trust_remote_code=True."
+        raise refusal(cause, f"leave attn_implementation out, or {fix}" if attention else fix) from None
 
 
 def _finish(model: Any, stored: StoredModel, places: dict[str, torch.device], warm_up: bool) -> None:
@@ -186,6 +207,12 @@ def _finish(model: Any, stored: StoredModel, places: dict[str, torch.device], wa
     if path := stored.find("generation_config.json"):
         model.generation_config = GenerationConfig.from_dict(read_json(path))
     model.hf_device_map, model.save_pretrained = {name: str(own) for name, own in places.items()}, _refuse_saving
+    model.get_memory_footprint = MethodType(_footprint, model)
+
+
+def _footprint(model: Any, return_buffers: bool = True) -> int:
+    packed = sum(own.nbytes for own in model.modules() if isinstance(own, PackedLinear))
+    return packed + type(model).get_memory_footprint(model, return_buffers)
 
 
 def _refuse_saving(*_: Any, **__: Any) -> None:

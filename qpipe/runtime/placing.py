@@ -1,6 +1,7 @@
 """`device`, `device_map` and `max_memory` -> a device for each part of a model."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -23,9 +24,10 @@ def as_device(named: Device) -> torch.device:
         raise refusal(
             f"{named!r} is not a device.", 'use "cpu", "cuda:0" or a GPU\'s number; nothing runs from disk.'
         ) from None
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise refusal(f"torch finds no {device} on this machine.", 'pass device="cpu", or leave the device out.')
-    return torch.empty(0, device=device).device
+    if device.type != "cuda" or (device.index or 0) < torch.cuda.device_count():
+        with suppress(RuntimeError, AssertionError, ImportError):  # how torch meets each kind that it lacks
+            return torch.empty(0, device=device).device
+    raise refusal(f"torch finds no {device} on this machine.", 'pass device="cpu", or leave the device out.')
 
 
 def parts_of(model: nn.Module, prefix: str = "") -> list[str]:
@@ -45,7 +47,9 @@ def rooms_of(max_memory: Mapping[int | str, int | str] | None) -> dict[torch.dev
     """The bytes that each GPU may take."""
     if max_memory is None:
         return {as_device(gpu): _USABLE * torch.cuda.mem_get_info(gpu)[0] for gpu in range(torch.cuda.device_count())}
-    sizes = {key: own if isinstance(own, int) else units.parse_size(own) for key, own in max_memory.items()}
+    sizes = {
+        key: own if isinstance(own, int | float) else units.parse_size(str(own)) for key, own in max_memory.items()
+    }
     if unread := [key for key, size in sizes.items() if size is None]:
         raise refusal(f"max_memory has {max_memory[unread[0]]!r}, which is not a size.", 'write it as in {0: "20GiB"}.')
     return {as_device(key): size or 0 for key, size in sizes.items() if key not in ("cpu", "disk")}

@@ -129,8 +129,10 @@ def _grouped(weight: GroupedWeight, setting: Setting) -> Product:
         and setting.dtype == torch.bfloat16
     ):
         return _plain_groups(weight, setting)
-    packed = torch._convert_weight_to_int4pack_for_cpu(weight.codes.int().contiguous(), 1)
-    grids = torch.stack([weight.scales.T, (weight.scales * (8 - weight.zeros.float())).T], 2)  # w = (code - 8) * a + b
+    # The kernel takes w = (code - 8) * a + b. Narrow codes are centred on 8, or b would be too large for bfloat16.
+    middle = 2 ** (weight.bits - 1)
+    packed = torch._convert_weight_to_int4pack_for_cpu((weight.codes.int() + 8 - middle).contiguous(), 1)
+    grids = torch.stack([weight.scales.T, (weight.scales * (middle - weight.zeros.float())).T], 2)
     grids = grids.repeat_interleave(weight.group_size // size, 0).to(setting.dtype).contiguous()
     bias = _moved(weight.bias, setting.device, setting.dtype)
 

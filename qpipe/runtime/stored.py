@@ -1,6 +1,7 @@
 """Finds a quantized checkpoint's files, in a folder or on the Hub, and maps its tensors."""
 
 import pickle
+import zipfile
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from qpipe.errors import one_line, refusal
 from qpipe.support.files import Json, read_json
 
 _OTHER_BUILDS = {"openvino_model.xml": "OpenVINO GenAI", "*.gguf": "llama.cpp", "rank0.safetensors": "trtllm-build"}
+_ENDINGS = {None: (".safetensors", ".bin", ".pt"), False: (".bin", ".pt", ".safetensors"), True: (".safetensors",)}
 
 
 class StoredModel:
@@ -63,7 +65,7 @@ class StoredModel:
     def tensors(self, basename: str | None, settings: Json, use_safetensors: bool | None) -> dict[str, Tensor]:
         usual = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
         stems = [basename] if basename else [settings.get("model_file_base_name"), "model", usual, "pytorch_model"]
-        endings = (".bin", ".pt", ".safetensors") if use_safetensors is False else (".safetensors", ".bin", ".pt")
+        endings = _ENDINGS[None if use_safetensors is None else bool(use_safetensors)]
         names = [f"{stem}{ending}" for ending in endings for stem in dict.fromkeys(filter(None, stems))]
         for name in [*([basename] if basename and basename.endswith(endings) else []), *names]:
             if index := self.find(f"{name}.index.json"):
@@ -76,6 +78,7 @@ class StoredModel:
             if present
             else "pass model_basename, the file's name without its ending."
         )
+        fix += " For a pickle, leave use_safetensors out." if use_safetensors else ""
         raise refusal(f"{self.location} has no {names[0]}, nor weights under another usual name.", fix)
 
     def _shards(self, index: Path) -> list[Path]:
@@ -96,7 +99,7 @@ def mapped(path: Path) -> dict[str, Tensor]:
         with safe_open(path, "pt") as file:
             return {name: file.get_tensor(name) for name in names}
     try:
-        return dict(torch.load(path, "cpu", weights_only=True, mmap=True))
-    except (pickle.UnpicklingError, RuntimeError, TypeError, ValueError) as error:
+        return dict(torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path)))
+    except (pickle.UnpicklingError, EOFError, RuntimeError, TypeError, ValueError) as error:
         cause = f"{path} cannot be read as plain tensors: {one_line(error, 150)}"
         raise refusal(cause, "fetch it again, or convert it to safetensors.") from None

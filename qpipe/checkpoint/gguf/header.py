@@ -50,6 +50,7 @@ def _damaged(label: str, how: str) -> Refusal:
 
 
 def read_gguf(file: BinaryIO, name: str, label: str, types: tuple[str, ...] = (*FLOAT_TYPES, *BLOCK_DTYPES)) -> Header:
+    """An empty `types` admits every tensor type."""
     size, _, start = file.seek(0, io.SEEK_END), file.seek(0), file.read(len(LFS_POINTER))
     if start == LFS_POINTER:
         raise refusal(f"{label} is a Git LFS pointer, not the file itself.", "run `git lfs pull` in its repository.")
@@ -70,7 +71,7 @@ def read_gguf(file: BinaryIO, name: str, label: str, types: tuple[str, ...] = (*
     tensors = {}
     for key, shape, kind, offset in entries:
         dtype, values, block_bytes = _type(kind)
-        if dtype not in types:
+        if types and dtype not in types:
             cause = f"{key} in {label} has the tensor type {dtype}, which qpipe cannot decode."
             raise refusal(cause, "use a file of another type, or the model's safetensors release.")
         if not shape or 0 in shape or shape[-1] % values:

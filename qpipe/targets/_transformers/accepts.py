@@ -34,9 +34,9 @@ def refuse_mixing(quant: QuantSettings, target: str, findings: Findings) -> None
         findings.refuse(cause, "remove that setting, or set target=compressed_tensors.")
 
 
-def check_fused(spec: ModelSpec, grids: dict[str, Grid], findings: Findings) -> None:
+def check_fused(spec: ModelSpec, grids: dict[str, Grid], quant: QuantSettings, findings: Findings) -> None:
     """vLLM and TensorRT-LLM join the layers that read one input, and all the experts of a block."""
-    if not grids:
+    if quant.ignored and not grids:
         findings.refuse("quant.ignored leaves no layer to quantize.", "shorten the list.")
     sets = [
         [spec.block(index)[role].name for role in roles]

@@ -33,7 +33,7 @@ def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: F
 
 
 def check_grids(spec: ModelSpec, grids: dict[str, Grid], settings: Settings, findings: Findings) -> None:
-    accepts.check_fused(spec, grids, findings)
+    accepts.check_fused(spec, grids, settings.quant, findings)
     accepts.check_widths(spec, grids, (8, 8), "AWQ", findings)
     accepts.note_marlin(spec, grids, False, findings)
     LOADER.note(spec, settings, findings)

@@ -26,9 +26,9 @@ def try_tokenizer(side_files: Path) -> None:
         write_gguf(Path(scratch) / "model.gguf", "llama", keys, [])
         for check in compare_tokenizers(tokenizer, side_files, Path(scratch) / "model.gguf"):
             if not check.passed:
-                findings.refuse(
-                    f"llama.cpp does not keep the model's {check.name}: {check.detail}", "use target=openvino."
-                )
+                fewer = "a GGUF file stores three: list fewer as eos_token_id in generation_config.json, or "
+                fix = f"{fewer if check.name == 'end tokens' else ''}use target=openvino."
+                findings.refuse(f"llama.cpp does not keep the model's {check.name}: {check.detail}", fix)
     findings.raise_problems()
 
 

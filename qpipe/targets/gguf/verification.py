@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from qpipe.arch.spec import ModelSpec, Module
+from qpipe.checkpoint.gguf.header import read_gguf
 from qpipe.checkpoint.tensors import Array
 from qpipe.errors import refusal
 from qpipe.quantization.store import QuantizedModel
@@ -82,6 +83,9 @@ def _window_logits(file: Path, tokenizer: Any, threads: int, work: Path, window:
 def open_build(build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
     if absent := llama_cpp.missing():
         raise refusal(f"GGUF files run in llama.cpp, and the PATH has no {absent[0]}.", f"{llama_cpp.INSTALL}.")
+    for part in llama_cpp.files_of(build):
+        with part.open("rb") as opened:
+            read_gguf(opened, part.name, str(part), ())
     file = llama_cpp.first_file(build)
 
     def generate(prompt: list[int], count: int) -> list[int]:

@@ -40,7 +40,7 @@ def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: F
 
 
 def check_grids(spec: ModelSpec, grids: dict[str, Grid], settings: Settings, findings: Findings) -> None:
-    accepts.check_fused(spec, grids, findings)
+    accepts.check_fused(spec, grids, settings.quant, findings)
     accepts.check_widths(spec, grids, (32, 32), "GPTQ", findings)
     accepts.note_marlin(spec, grids, True, findings)
     LOADER.note(spec, settings, findings)

@@ -33,7 +33,9 @@ def check(spec: ModelSpec | None, quant: QuantSettings, device: str, findings: F
     else:
         accepts.check_recipe(quant, "TensorRT-LLM", findings)
         accepts.refuse_mixing(quant, "TensorRT-LLM", findings)
-    if spec and spec.transformers_type not in (known := {*UNIFIED, *CLASSIC}):
+    if spec and spec.family == "gguf":
+        findings.refuse("a GGUF source builds only for GGUF and OpenVINO.", "start from the model's own checkpoint.")
+    elif spec and spec.transformers_type not in (known := {*UNIFIED, *CLASSIC}):
         cause = f"qpipe knows no class of TensorRT-LLM for this model; it has those for {', '.join(sorted(known))}."
         findings.refuse(cause, "choose another target: `qpipe list` shows them.")
 
@@ -54,7 +56,7 @@ def _check_device(device: str, quant: QuantSettings, findings: Findings) -> None
 def check_grids(spec: ModelSpec, grids: dict[str, Grid], settings: Settings, findings: Findings) -> None:
     if spec.transformers_type not in {*UNIFIED, *CLASSIC}:  # `check` has said so
         return
-    accepts.check_fused(spec, grids, findings)
+    accepts.check_fused(spec, grids, settings.quant, findings)
     (_check_classic if settings.target.layout == "classic" else _check_unified)(spec, settings, findings)
     group = next((grid.group_size for grid in grids.values() if grid.bits == 4 and not grid.block), None)
     if group is not None and group not in AWQ_GROUPS:
@@ -102,9 +104,8 @@ def _check_classic(spec: ModelSpec, settings: Settings, findings: Findings) -> N
     if min(window or spec.max_positions for window in spec.windows) < spec.max_positions:
         sizes = list(dict.fromkeys(window or spec.max_positions for window in spec.windows))
         listed = sizes[0] if len(sizes) == 1 else [window or spec.max_positions for window in spec.windows]
-        findings.note(
-            f"the classic layout stores no sliding window: run the engine with max_attention_window_size={listed}."
-        )
+        advice = f"run the engine with max_attention_window_size={listed}"
+        findings.note(f"WARNING: the classic layout stores no sliding window: {advice}.")
 
 
 def _check_ranks(spec: ModelSpec, settings: Settings, group: int | None, findings: Findings) -> None:
