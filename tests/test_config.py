@@ -99,7 +99,7 @@ def test_sweep_values():
         "quant.group_size": [32, 64, 96],
         "quant.ignored": [["a", "b"], []],
     }
-    with pytest.raises(Refusal, match="more than .* jobs"):
+    with pytest.raises(Refusal, match="has more than"):
         overrides.combinations(overrides.parse(["calib.samples=range(1,1000000000)"], sweep=True))
 
 

@@ -147,7 +147,7 @@ def test_narrow_codes_lose_no_more_on_the_int4_kernel(tmp_path, bits):
     expected = foreign(tmp_path / "m", bits)
     fast = loaded(tmp_path / "m", dtype="bfloat16")
     assert kernels(fast) == {"int4"}
-    assert divergence(expected, logits(fast)) < 0.0
+    assert divergence(expected, logits(fast)) < 1.8e-4  # 2.4e-4 and more with codes that are not centred
 
 
 def test_given_settings_do_not_relabel_the_zero_points(tmp_path):
@@ -175,8 +175,8 @@ def test_a_config_that_disagrees_with_the_tensors(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint[0], tmp_path / "copy")
     edit_json(folder / "config.json", tie_word_embeddings=True)
     assert_near(logits(loaded(folder)), checkpoint[1])
-    edit_json(folder / "config.json", num_hidden_layers=1)
-    with pytest.warns(UserWarning, match=r"no place for model\.layers\.1\."):
+    edit_tensors(folder, lambda tensors: tensors.update({"model.layers.0.self_attn.q_norm.weight": torch.ones(32)}))
+    with pytest.warns(UserWarning, match=r"no place for model\.layers\.0\.self_attn\.q_norm"):
         loaded(folder)
     edit_json(folder / "config.json", mlp_bias=True)
     edit_tensors(folder, lambda tensors: tensors.pop("model.layers.0.mlp.up_proj.bias"))
