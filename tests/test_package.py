@@ -7,6 +7,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import openvino_genai as genai
 import pytest
 
 from qpipe.calibration.sources import find_text
@@ -16,6 +17,7 @@ from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.errors import Refusal
 from qpipe.support.environment import NO_TELEMETRY
 from qpipe.support.files import files_in
+from qpipe.targets.openvino.tokenizer import write_tokenizer
 from tests.running import ROOT, report_of, settings_of
 
 
@@ -66,8 +68,10 @@ def test_the_default_corpus_fills_the_largest_default(smollm2):
 
 
 def test_digits_are_split_as_the_tokenizers_file_says(smollm2):
-    ids = load_tokenizer(smollm2.folder).encode("def f():\n    return   12\n        3")
-    assert ids == [1604, 275, 3734, 472, 1003, 333, 33, 34, 466, 35]
+    text, tokenizer = "def f():\n    return   12\n        3", load_tokenizer(smollm2.folder)
+    write_tokenizer(tokenizer, Path.cwd())
+    converted = genai.Tokenizer(Path.cwd()).encode(text).input_ids.data[0].tolist()
+    assert tokenizer.encode(text) == converted == [1604, 275, 3734, 472, 1003, 333, 33, 34, 466, 35]
 
 
 def test_importing_the_target_turns_telemetry_off():

@@ -1,8 +1,11 @@
 """What each target does with each family and recipe, found by planning a family's usual config."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
 
 from qpipe.arch.resolve import make_spec
+from qpipe.arch.spec import ModelSpec
 from qpipe.config.catalog import Catalog
 from qpipe.config.compose import compose
 from qpipe.config.mapping import Mapping
@@ -21,15 +24,19 @@ class Support:
 def support_table(catalog: Catalog, device: str | None) -> list[tuple[Mapping, dict[str, Support]]]:
     """By mapping and target."""
     chosen = {"model.id": "any"} | ({"target.device": device} if device else {})
-    jobs = {
-        target: [compose({**chosen, "quant": quant, "target": target}, catalog) for quant in catalog.options["quant"]]
-        for target in catalog.options["target"]
-    }
+    quants = [compose({**chosen, "quant": quant}, catalog).quant for quant in catalog.options["quant"]]
+    targets = {target: compose({**chosen, "target": target}, catalog) for target in catalog.options["target"]}
+    jobs = {target: [replace(own, quant=quant) for quant in quants] for target, own in targets.items()}
     mappings = sorted(catalog.mappings(), key=lambda mapping: mapping.name)
-    return [(mapping, {target: _support(mapping, own) for target, own in jobs.items()}) for mapping in mappings]
+    return [(mapping, _by_target(mapping, jobs)) for mapping in mappings]
 
 
-def _support(mapping: Mapping, jobs: list[Settings]) -> Support:
+def _by_target(mapping: Mapping, jobs: dict[str, list[Settings]]) -> dict[str, Support]:
+    spec = cache(lambda: make_spec(mapping.usual, mapping, Findings()))
+    return {target: _support(mapping, spec, own) for target, own in jobs.items()}
+
+
+def _support(mapping: Mapping, spec: Callable[[], ModelSpec], jobs: list[Settings]) -> Support:
     if mapping.wraps:
         return Support([], ["text-only, with model.text_only=true."])
     recipes, remarks = [], ["text-only, with model.text_only=true."] if mapping.names and mapping.names.vision else []
@@ -42,7 +49,7 @@ def _support(mapping: Mapping, jobs: list[Settings]) -> Support:
             target.check(None, quant, settings.target.device, general)
             for note in own.notes:
                 general.note(note)
-            target.check(make_spec(mapping.usual, mapping, Findings()), quant, settings.target.device, own)
+            target.check(spec(), quant, settings.target.device, own)
         recipes += [] if own.problems else [quant.name]
         remarks += [problem.cause for problem in own.problems if problem not in general.problems]
         remarks += [note for note in own.notes if note not in general.notes]

@@ -107,14 +107,14 @@ class Filler:
         return head is not None and stored is not None and not torch.equal(head, stored)
 
     def unused(self) -> list[str]:
-        """The tensors of modules that the model lacks. Older checkpoints store the rotary frequencies."""
+        """The tensors of modules that the model lacks. Rotary frequencies and KV scales are not needed."""
         used = {self._stored_name(name) for name, _ in self._model.named_modules(remove_duplicate=False)}
         return [
             f"{name}.{key}"
             for name, own in self._groups.items()
             if name not in used
             for key in own
-            if key != "inv_freq"
+            if key not in ("inv_freq", "k_scale", "v_scale")
         ]
 
 

@@ -1,5 +1,7 @@
 """The tokenizer, detokenizer and generation settings for GenAI, and their comparison with the source's."""
 
+import copy
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,6 +11,8 @@ import numpy as np
 import openvino as ov
 import openvino_genai as genai
 from openvino_tokenizers import convert_tokenizer
+from tokenizers import Regex
+from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
 from qpipe.checkpoint.probes import PROBES
 from qpipe.checkpoint.source import SIDE_FILES
@@ -24,12 +28,13 @@ CONVERSATION = (
     {"role": "assistant", "content": "Espresso."},
     {"role": "user", "content": "And another?"},
 )
+_LONE_DIGITS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
 
 
 def write_tokenizer(tokenizer: Any, folder: Path) -> None:
     tokenizer.padding_side = tokenizer.truncation_side = "left"  # batches must end where generation starts
     try:
-        graphs = convert_tokenizer(tokenizer, with_detokenizer=True)
+        graphs = convert_tokenizer(_with_one_split(tokenizer), with_detokenizer=True)
     except OSError:
         raise
     except Exception as error:
@@ -38,6 +43,19 @@ def write_tokenizer(tokenizer: Any, folder: Path) -> None:
     for graph, name in zip(graphs, ("openvino_tokenizer.xml", "openvino_detokenizer.xml"), strict=True):
         name_nodes(graph)
         ov.save_model(graph, folder / name, compress_to_fp16=False)
+
+
+def _with_one_split(tokenizer: Any) -> Any:
+    """The converter joins a split of digits and GPT-2's into a pattern that differs on spaces before a digit."""
+    own = getattr(getattr(tokenizer, "backend_tokenizer", None), "pre_tokenizer", None)
+    steps = json.loads(own.__getstate__()).get("pretokenizers", []) if own is not None else []
+    match steps:
+        case [{"type": "Digits", "individual_digits": True}, {"use_regex": True, "add_prefix_space": False}]:
+            tokenizer = copy.deepcopy(tokenizer)
+            tokenizer.backend_tokenizer.pre_tokenizer = Sequence(
+                [Split(Regex(_LONE_DIGITS), "isolated"), ByteLevel(add_prefix_space=False, use_regex=False)]
+            )
+    return tokenizer
 
 
 def write_generation_config(side_files: Path, tokenizer: Any, folder: Path) -> None:
