@@ -1,21 +1,59 @@
+import gc
 import os
 import shutil
+from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from qpipe.calibration import windows
 from qpipe.support.environment import turn_off_telemetry
+from tests import warm
 from tests.models import make_model
 
 turn_off_telemetry()
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+gc.set_threshold(50_000, 20, 20)  # the libraries' objects make every collection slow
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also the tests marked thorough, and no process is forked warm")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def own_machine(tmp_path_factory):
     """One worker's benchmark does not hold up the other's tests, nor anyone's real runs."""
     os.environ["QPIPE_LOCKS"] = str(tmp_path_factory.mktemp("locks"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def warm_processes(own_machine, pytestconfig):
+    os.environ["PYTHONPATH"] = str(Path(__file__).with_name("startup"))
+    with nullcontext("") if pytestconfig.getoption("--all") else warm.server() as path:
+        os.environ["WARM_SOCKET"] = path
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def texts_tokenized_once():
+    """Hundreds of builds read the default texts with one tiny tokenizer."""
+    real, known = windows._token_ids, {}
+
+    def token_ids(tokenizer, pieces):
+        key = hash((tokenizer.backend_tokenizer.to_str(), *pieces))
+        if key not in known:
+            known[key] = real(tokenizer, pieces)
+        return known[key]
+
+    windows._token_ids = token_ids
 
 
 @pytest.fixture(autouse=True)

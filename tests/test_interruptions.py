@@ -22,20 +22,6 @@ from tests.hub import Hub
 from tests.models import make_model
 from tests.running import CALIBRATED, COMMAND, RTN, SMALL, Build, computed, hashes, qpipe, report_of
 
-# At the moment that a run is about to put a given file in place, it stops there or finds the disk full.
-HOOK = """
-import errno, os, sys, time
-def hook(event, arguments):
-    if event in ("os.rename", "open") and any(str(item).endswith(os.environ["STOP_AT"]) for item in arguments[:2]):
-        if event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
-            return
-        if not os.environ["PAUSED"]:
-            raise OSError(errno.ENOSPC, "No space left on device")
-        os.mkdir(os.environ["PAUSED"])
-        time.sleep(600)
-if "qpipe" in sys.orig_argv:
-    sys.addaudithook(hook)
-"""
 STOPS = {
     "SIGKILL": (lambda pid: os.kill(pid, signal.SIGKILL), -9),
     "Ctrl-C": (lambda pid: os.killpg(pid, signal.SIGINT), 130),
@@ -59,9 +45,8 @@ def wait_for(condition):
 
 
 def hooked(file, paused=""):
-    Path("hook").mkdir(exist_ok=True)
-    Path("hook/sitecustomize.py").write_text(HOOK)
-    return {"PYTHONPATH": str(Path("hook").resolve()), "STOP_AT": file, "PAUSED": paused}
+    """For the hook in tests/startup."""
+    return {"STOP_AT": file, "PAUSED": paused}
 
 
 def stop_at(file, words, how):

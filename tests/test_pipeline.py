@@ -14,6 +14,7 @@ import yaml
 from qpipe.executor.pipeline import IGNORED, pipeline_text
 from tests.models import edit_tensors
 from tests.running import ROOT, RTN, SMALL, W8A8, computed, hashes, qpipe, report_of
+from tests.warm import COLD
 
 STAGES = ["load", "calibrate", "quantize", "export", "verify", "benchmark"]
 
@@ -82,7 +83,7 @@ def test_the_same_bytes_anywhere(tiny, first_run):
     folder = Path("dossier é 日本")
     shutil.copytree(tiny, folder / "modèle <b>")
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "PYTHONHASHSEED": "7", "QPIPE_CACHE": "ça"}
-    qpipe("model=modèle <b>", *SMALL, *W8A8, "threads=1", "until=verify", "output=résultat", cwd=folder, env=env)
+    qpipe("model=modèle <b>", *SMALL, *W8A8, "threads=1", "until=verify", "output=résultat", cwd=folder, env=env | COLD)
     output, first = folder / "résultat", first_run[0] / "outputs" / "tiny-w8a8_smoothquant-openvino"
     assert computed(output) == STAGES[:5] and hashes(output / "model") == hashes(first / "model")
     assert "modèle &lt;b&gt;" in (output / "report.html").read_text("utf-8")

@@ -32,8 +32,7 @@ def cut_windows(paths: Sequence[Path], tokenizer: Any, count: int, length: int) 
     pieces = [text]
     if len(text) > max(_WHOLE_TEXT_CHARACTERS, 2 * count * stretch):
         pieces = [text[at : at + stretch] for at in np.linspace(0, len(text) - stretch, count).astype(int)]
-    encoded = tokenizer(pieces, add_special_tokens=False, truncation=False, padding=False, verbose=False).input_ids
-    ids = np.concatenate([np.array(piece, np.int64) for piece in encoded])
+    ids = _token_ids(tokenizer, pieces)
     if start:
         ids = ids[ids != start[0]]
     body = min(length - len(start), len(ids))
@@ -48,6 +47,11 @@ def cut_windows(paths: Sequence[Path], tokenizer: Any, count: int, length: int) 
         )
     facts = {"documents": len(documents), "windows": used, "length": tokens.shape[1], "tokens": tokens.size}
     return Windows(tokens, facts | {"notes": notes})
+
+
+def _token_ids(tokenizer: Any, pieces: list[str]) -> Array:
+    encoded = tokenizer(pieces, add_special_tokens=False, truncation=False, padding=False, verbose=False).input_ids
+    return np.concatenate([np.array(piece, np.int64) for piece in encoded])
 
 
 def _start_tokens(tokenizer: Any) -> list[int]:
