@@ -2,6 +2,7 @@ import gc
 import os
 import shutil
 from contextlib import nullcontext
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -23,9 +24,13 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    def is_usual(item):
+        mark = item.get_closest_marker("thorough")
+        return not mark or any(fnmatchcase(item.callspec.id, own) for own in mark.kwargs.get("but", ()))
+
     if not config.getoption("--all"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("thorough")])
-        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+        config.hook.pytest_deselected(items=[item for item in items if not is_usual(item)])
+        items[:] = filter(is_usual, items)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -41,6 +41,7 @@ def adapted(tmp_path, case="llama", rows=None, **settings):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.thorough(but=["DoRA", "patterns*"])
 def test_logits_are_pefts_own(name, tmp_path):
     model, folder = adapted(tmp_path, CASES[name][0], **CASES[name][1])
     assert not failed_checks(assert_reads_as(folder, logits_of(model, TOKENS)).verify())
@@ -60,6 +61,7 @@ def test_an_adapter_that_is_not_merged_in_a_whole_checkpoint(tmp_path):
 
 
 @pytest.mark.parametrize("words", [(RTN,), CALIBRATED])
+@pytest.mark.thorough(but=["words0"])
 def test_quantizing_equals_quantizing_pefts_merge(words, tmp_path):
     model, folder = adapted(tmp_path)
     ours, theirs = (Build(own, *words).verify() for own in (folder, saved(model.merge_and_unload(), tmp_path / "one")))

@@ -58,6 +58,7 @@ def test_the_solver_is_the_default_and_the_best(wide):
 
 
 @pytest.mark.parametrize("case", ["mixtral", "gpt_neox", "falcon 40b"])
+@pytest.mark.thorough(but=["mixtral"])
 def test_blocks_move_with_their_rows_and_experts(case, tmp_path):
     folder = saved(new_model(case, **({"sliding_window": None} if case == "mixtral" else {})), tmp_path / "m")
     verdict = gguf(folder, "quant=q4_0", *CALIBRATED).verify()

@@ -67,6 +67,7 @@ def test_llama_cpp_gives_transformers_logits_and_the_file_reads_back(case, tmp_p
 
 @needs_llama_cpp
 @pytest.mark.parametrize("layers", [2, 40])
+@pytest.mark.thorough(but=["2"])
 def test_baichuan_is_split_and_at_forty_blocks_has_alibi(layers, tmp_path):
     model = new_model("llama", num_key_value_heads=4, num_hidden_layers=layers)
     config = {"model_type": "baichuan", **LLAMA, "num_hidden_layers": layers, "max_position_embeddings": 256}

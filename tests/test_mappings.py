@@ -22,6 +22,7 @@ def own_mapping(name, text):
 
 
 @pytest.mark.parametrize("case", ["llama", "mistral", "qwen2", "phi3", "gpt2", "gpt_bigcode", "falcon", "mixtral"])
+@pytest.mark.thorough(but=["llama", "gpt2"])
 def test_an_unknown_type_is_matched_by_its_tensors(case, tmp_path):
     model = new_model(case)
     folder = saved(model, tmp_path / "m")
@@ -105,6 +106,7 @@ def test_formulas_mean_what_they_do_in_python(formula):
 
 
 @pytest.mark.parametrize(("text_type", "original_names"), [("llama", True), ("qwen2", False)])
+@pytest.mark.thorough(but=["llama-*"])
 def test_llava_gives_its_language_model_on_consent(text_type, original_names, tmp_path):
     from transformers import LlavaConfig, LlavaForConditionalGeneration
 

@@ -63,6 +63,7 @@ def check(model, folder, reference=None):
         ),
     ],
 )
+@pytest.mark.thorough(but=["falcon-*"])
 def test_types_whose_tensors_are_native(case, changes, config, tmp_path):
     model = new_model(case, **changes)
     check(model, rewritten(model, tmp_path / "m", config))

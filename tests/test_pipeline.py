@@ -112,6 +112,7 @@ def test_a_build_is_replaced_whole_and_a_users_file_never(tiny, first):
 
 
 @pytest.mark.parametrize("damage", ["edited file", "deleted file", "empty run entry", "damaged listing"])
+@pytest.mark.thorough(but=["edited file", "damaged listing"])
 def test_a_damaged_cache_is_rebuilt(tiny, first, damage):
     md5 = report_of(first)["files"]["openvino_model.bin"]["md5"]
     stored = Path("cache/dvc/files/md5") / md5[:2] / md5[2:]

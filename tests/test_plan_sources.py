@@ -55,6 +55,7 @@ def test_a_missing_index(model, tiny):
     assert f"imply {LAST}, missing" in refused(model)
 
 
+@pytest.mark.thorough
 def test_an_index_of_shards_that_are_gone(model, tiny):
     index = (model / INDEX).read_bytes()
     write_tensors(model, read_tensors(model), shards=False)
@@ -115,6 +116,7 @@ def test_absent_and_misshapen_tensors(model):
     assert "model.norm.weight is [65], not [64]" in text
 
 
+@pytest.mark.thorough
 def test_other_names_and_leftovers(model, tiny):
     tensors = {name.removeprefix("model."): tensor for name, tensor in read_tensors(model).items()}
     tensors |= {"layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8), "mtp.0.proj.weight": torch.ones(4, 4)}

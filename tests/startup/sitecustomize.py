@@ -35,10 +35,9 @@ def hand_over(words):
 
 
 def start():
-    at = next((at for at, word in enumerate(sys.orig_argv) if word.rpartition("/")[2] == "qpipe"), None)
-    if at is None:
+    program, *words = sys.orig_argv[-len(sys.argv) :]
+    if program.rpartition("/")[2] != "qpipe":
         return
-    words = sys.orig_argv[at + 1 :]
     # A command that is to be killed is a process of its own, and so is one that reads the Hub's settings on import.
     if os.environ.get("WARM_SOCKET") and (words[:1] == ["stage"] or not {"STOP_AT", "HF_HOME"} & set(os.environ)):
         hand_over(words)
