@@ -4,6 +4,7 @@ import shutil
 from contextlib import nullcontext
 from fnmatch import fnmatchcase
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import settings
@@ -62,7 +63,14 @@ def texts_tokenized_once():
 
 
 @pytest.fixture(autouse=True)
-def own_folders(tmp_path, monkeypatch):
+def own_variables():
+    """Importing GPTQModel moves HF_HOME and HF_HUB_CACHE for every later process."""
+    with patch.dict(os.environ):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def own_folders(own_variables, tmp_path, monkeypatch):
     """Every test has its own working folder and cache."""
     monkeypatch.setenv("QPIPE_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("QPIPE_CONFIG_DIR", raising=False)

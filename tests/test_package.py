@@ -58,7 +58,12 @@ def test_the_main_job_on_a_real_model_from_the_wheel(installed, smollm2, method)
     code = f"import qpipe.cli.main as m; assert m.__file__.startswith({str(installed)!r}); raise SystemExit(m.main())"
     words = ["model=smollm2_135m", "quant=int4_sym", "target=openvino", "verify.samples=2", "benchmark.runs=1"]
     solved = ["calib.samples=2", "calib.seq_len=256", "quant.solver.search=false"]
-    words += ["verify.seq_len=128", f"quant.method={method}", *(solved if method == "auto" else [])]
+    words += [
+        "verify.seq_len=128",
+        "benchmark.new_tokens=4",
+        f"quant.method={method}",
+        *(solved if method == "auto" else []),
+    ]
     subprocess.run([sys.executable, "-c", code, *words], env=os.environ | {"PYTHONPATH": str(installed)}, check=True)
     report = report_of("outputs/smollm2_135m-int4_sym-openvino")
     assert report["verify"]["passed"] and report["verify"]["top1"] > 0.5
