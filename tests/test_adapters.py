@@ -69,6 +69,7 @@ def test_quantizing_equals_quantizing_pefts_merge(words, tmp_path):
     assert ours["kl"] == pytest.approx(theirs["kl"], rel=0.3)
 
 
+@pytest.mark.thorough
 def test_the_command_notices_a_changed_adapter(tmp_path):
     folder, words = adapted(tmp_path)[1], ("quant=int8", "until=export", "output=out", *SMALL)
     assert "merged into 14 weights" in qpipe(f"model={folder}", *words).stdout

@@ -83,6 +83,7 @@ def test_a_uniform_recipe_is_stored_exactly(wide):
     )
 
 
+@pytest.mark.thorough
 def test_a_budget_mixes_block_types_within_its_size(wide):
     uniform = gguf(wide, "quant=q3_k_m", *TEXT)
     limit = file_of(uniform).stat().st_size + 70_000

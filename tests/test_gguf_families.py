@@ -100,6 +100,7 @@ def test_a_window_that_llama_cpp_lacks_bounds_the_context(tmp_path):
     assert build.verify()["passed"]
 
 
+@pytest.mark.thorough
 def test_a_gguf_goes_on_to_openvino(tiny):
     verdict = Build(file_of(gguf(tiny, "quant=q8_0", "quant.method=rtn")), "quant=int8").verify()
     assert verdict["passed"], failed_checks(verdict)

@@ -36,6 +36,7 @@ def ray_cluster(monkeypatch):
     Path("ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")  # else its head probes cloud metadata
     monkeypatch.setenv("HOME", str(Path.cwd()))
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # keeps every node on the loopback address
+    monkeypatch.setenv("RAY_USAGE_STATS_REPORT_URL", "")  # else its head reports that usage statistics are off
     monkeypatch.setenv("RAY_AUTH_MODE", "token")
     monkeypatch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
     monkeypatch.setenv("RAY_TMPDIR", sockets := tempfile.mkdtemp(dir="/tmp"))  # their paths must be short

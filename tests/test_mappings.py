@@ -125,6 +125,7 @@ def test_llava_gives_its_language_model_on_consent(text_type, original_names, tm
     assert not failed_checks(build.verify())
 
 
+@pytest.mark.thorough
 def test_phi3_vision(tmp_path):
     model = new_model("phi3 longrope, partial")
     folder = saved(model, tmp_path / "m")

@@ -102,6 +102,7 @@ def test_baichuan_2_scales_its_heads_rows(tmp_path):
     assert_reads_as(folder, logits_of(model, TOKENS))
 
 
+@pytest.mark.thorough
 def test_baichuan_13b_has_alibi(tmp_path, monkeypatch):
     from transformers.models.bloom.modeling_bloom import build_alibi_tensor
     from transformers.models.llama import modeling_llama

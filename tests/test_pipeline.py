@@ -78,6 +78,7 @@ def test_changed_weights_are_noticed(model):
     assert computed("out") == STAGES[:4] and hashes("out/model") != before
 
 
+@pytest.mark.thorough
 def test_the_same_bytes_anywhere(tiny, first_run):
     """Another folder, cache, thread count and hash seed; a locale with no UTF-8, and paths that need it."""
     folder = Path("dossier é 日本")
@@ -131,6 +132,7 @@ def test_a_damaged_cache_is_rebuilt(tiny, first, damage):
         assert computed("out") == ran and hashes("out/model") == hashes(first / "model")
 
 
+@pytest.mark.thorough
 def test_dvc_repro_shares_the_cache(tiny, first):
     clone = Path("clone")
     for name in ("conf", "outputs", ".dvc"):

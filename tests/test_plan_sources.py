@@ -37,12 +37,14 @@ def test_missing_shard(model):
     assert f"lists {LAST}, missing" in refused(model)
 
 
+@pytest.mark.thorough
 def test_stray_weight_files_are_not_read(model, tiny):
     for name in ("consolidated.safetensors", "model.safetensors", "model-00001-of-00002.safetensors"):
         (model / name).write_bytes(b"old")
     assert rounded(model) == rounded(tiny)
 
 
+@pytest.mark.thorough
 def test_a_missing_index(model, tiny):
     (model / INDEX).unlink()
     assert rounded(model) == rounded(tiny)

@@ -169,6 +169,7 @@ def test_an_outlier_ruins_plain_w8a8_and_is_named_and_smoothing_cures_it(model):
     assert Build(model, *W8A8, "verify.max_kl=0.02").verify()["passed"]
 
 
+@pytest.mark.thorough
 def test_activations_past_fp16_are_calibrated_and_exported(model):
     build = Build(with_outlier(model, 2**17), *W8A8, "quant.smoothing=false", "verify.max_kl=9")
     assert np.abs(build.model.stored("model.layers.1.mlp.down_proj.input_range")).max() > 65504

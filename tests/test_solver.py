@@ -160,6 +160,7 @@ def test_a_budget_is_still_spent_when_the_float_pass_overflows(model):
     assert "sensitivity could not be measured" in solver_notes(layers)[-1]
 
 
+@pytest.mark.thorough
 def test_the_report_shows_what_a_budget_chose(tiny):
     shown = qpipe(f"model={tiny}", *TEXT, "quant.bits_per_weight=5.5", "until=export", "output=out").stdout
     report, page = report_of("out"), Path("out/report.html").read_text("utf-8")

@@ -159,6 +159,7 @@ def test_scoring_on_the_calibration_text_is_flagged(tiny, tmp_path):
     assert "also calibration text" in same["notes"][0]
 
 
+@pytest.mark.thorough
 def test_a_device_that_is_absent_is_not_claimed(tiny, monkeypatch):
     monkeypatch.setattr("qpipe.targets.openvino.verification.present_device", lambda device: "CPU")
     verdict = Build(tiny, "target.device=npu").verify()
