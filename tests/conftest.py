@@ -17,6 +17,7 @@ from tests.models import make_model
 turn_off_telemetry()
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+LONGEST = ("interruptions", "kernels", "launchers", "package", "pipeline")  # first, so that both workers end together
 gc.set_threshold(50_000, 20, 20)  # the libraries' objects make every collection slow
 
 
@@ -32,6 +33,7 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--all"):
         config.hook.pytest_deselected(items=[item for item in items if not is_usual(item)])
         items[:] = filter(is_usual, items)
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONGEST)
 
 
 @pytest.fixture(scope="session", autouse=True)
