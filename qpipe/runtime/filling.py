@@ -36,6 +36,9 @@ class Filler:
     def _of(self, module: str) -> dict[str, Tensor]:
         return self._groups.get(self._stored_name(module), {})
 
+    def _of_module(self, module: nn.Module) -> dict[str, Tensor]:
+        return self._of(next(name for name, own in self._model.named_modules() if own is module))
+
     def size_of(self, part: str) -> int:
         modules = self._model.get_submodule(part).named_modules(prefix=part)
         return sum(tensor.nbytes for name, _ in modules for tensor in self._of(name).values())
@@ -81,7 +84,7 @@ class Filler:
         for name, module in sorted(model.named_modules(), key=lambda item: item[1] is head):
             stored = self._of(name)
             if module is embedding and is_tied and not stored:
-                stored = self._of(next(own for own, other in model.named_modules() if other is head))
+                stored = self._of_module(head)
             for key, empty in list(module.named_parameters(recurse=False)):
                 found, device = stored.get(key), device_of(f"{name}.{key}", places)
                 if module is head and is_tied and key == "weight" and not self._has_own_head(found):
@@ -102,8 +105,7 @@ class Filler:
 
     def _has_own_head(self, head: Tensor | None) -> bool:
         """transformers does not tie a stored head that differs from the embedding, whatever the config says."""
-        embedding = self._model.get_input_embeddings()
-        stored = self._of(next(name for name, own in self._model.named_modules() if own is embedding)).get("weight")
+        stored = self._of_module(self._model.get_input_embeddings()).get("weight")
         return head is not None and stored is not None and not torch.equal(head, stored)
 
     def unused(self) -> list[str]:
