@@ -59,6 +59,8 @@ def test_only_what_changed_runs_again(model, first):
     inode = Path("out/model/openvino_model.bin").stat().st_ino
     qpipe(*words, "benchmark.new_tokens=3")
     assert computed("out") == ["benchmark"] and Path("out/model/openvino_model.bin").stat().st_ino == inode
+    older = {key: own for key, own in report_of("out").items() if key != "paths"}  # as the first reports are
+    Path("out/report.json").write_text(json.dumps(older))
     assert "verified by an earlier run" in qpipe(*words, "until=export", "verify.samples=5").stdout
     assert report_of("out")["verify"]["passed"] and report_of("out")["settings"]["verify"]["samples"] == 2
     qpipe(*words, "quant.smooth_alpha=0.5", "until=export")

@@ -41,7 +41,7 @@ def _keep_verdict(report: Json, earlier_file: Path) -> None:
         report.update(verify=earlier["verify"], benchmark=earlier["benchmark"])
         report["settings"] |= {key: earlier["settings"][key] for key in ("verify", "benchmark")}  # those of the figures
         report["paths"] = {key: own for key, own in report["paths"].items() if key != _TEXT}
-        report["paths"] |= {key: own for key, own in earlier["paths"].items() if key == _TEXT}
+        report["paths"] |= {key: own for key, own in earlier.get("paths", {}).items() if key == _TEXT}
 
 
 def _deliver(job: JobFolder, report: Json, output: Path) -> None:
