@@ -17,11 +17,11 @@ from qpipe.solver import layers
 from qpipe.solver.budget import Budget, fused_sets, spend
 from qpipe.solver.cholesky import act_order, damped_diagonal, factorize
 from qpipe.solver.compensation import Schedule
-from qpipe.solver.driver import spread_out
 from qpipe.solver.hessians import Hessians, Statistics, measure
 from qpipe.solver.matrix import Matrix
 from qpipe.solver.techniques import Techniques
 from qpipe.solver.workers import open_workers
+from qpipe.support.spacing import spread
 from tests.running import plan_of
 
 ALL = Techniques(feedback=True, correction=1, search=True, balance=True, weighting=True)
@@ -128,8 +128,8 @@ def test_the_damping_follows_how_far_the_held_out_tokens_differ(workers):
 
 
 def test_held_out_samples_come_from_all_over_the_text():
-    assert sorted(spread_out(np.arange(32))[:4]) == [0, 8, 16, 24]
-    assert sorted(spread_out(np.arange(7))) == list(range(7))
+    assert sorted(spread(32)[:4]) == [0, 8, 16, 24]
+    assert sorted(spread(7)) == list(range(7))
 
 
 def test_a_budget_is_spent_as_well_as_any_choice_could(tiny):

@@ -87,7 +87,11 @@ def show_plan(plan: Plan, estimates: Estimates, delivers: bool = True) -> None:
 
 def _text(text: Text) -> str:
     split = f" ({text.source.split})" if text.source.split else ""
-    return f"up to {text.samples} x {text.length} tokens of {text.source.label}{split}"
+    kind = "images" if text.has_own_images else "drawn pictures"
+    images = f", with {kind} in {f'{text.images} rows' if text.images else f'{text.image_share:.0%} of them'}"
+    return f"up to {text.samples} x {text.length} tokens of {text.source.label}{split}" + images * bool(
+        text.image_share
+    )
 
 
 def _start(text: Text | None) -> list[tuple[str, str]]:

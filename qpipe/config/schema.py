@@ -99,6 +99,7 @@ class CalibSettings:
     config: str | None = setting(None, "the data set's config; null: its default")
     split: str | None = setting(None, "the data set's split; null: train")
     column: str | None = setting(None, "the column with the text or the messages; null: by the usual names")
+    images: int | None = setting(None, "rows with images; null: by their share of the data", low=0, high=4096)
 
 
 @dataclass(frozen=True)
@@ -124,6 +125,7 @@ class VerifySettings:
     config: str | None = setting(None, "the data set's config; null: its default")
     split: str | None = setting(None, "the data set's split; null: test, or else validation")
     column: str | None = setting(None, "the column with the text or the messages; null: by the usual names")
+    images: int | None = setting(None, "rows with images; null: by their share of the data", low=0, high=4096)
 
 
 @dataclass(frozen=True)

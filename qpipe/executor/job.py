@@ -44,11 +44,10 @@ def write_job(plan: Plan, stages: tuple[str, ...], job: JobFolder, preflight: Ca
     hashed = partial(file_hash, cache=fits_page_cache(sum(plan.weight_files.values())))
     with ThreadPoolExecutor(plan.threads) as pool:
         list(track(pool.map(hashed, files), "hash the source", len(files)))
-    texts = {
-        stage: [str(path) for path in text.source.fetch()]
-        for stage, text in (("calibrate", plan.calibration), ("verify", plan.scoring))
-        if text and stage in stages
-    }
+    read = (("calibrate", plan.calibration), ("verify", plan.scoring))
+    used = {stage: text for stage, text in read if text and stage in stages}
+    texts = {stage: [str(path) for path in text.source.fetch()] for stage, text in used.items()}
+    stamps |= {str(path): stamp(path) for text in used.values() for path in text.image_files}
     stamps |= {name: stamp(Path(name)) for names in texts.values() for name in names}
     inputs = keys.stage_inputs(plan, stages)
     for stage, own in inputs.items():

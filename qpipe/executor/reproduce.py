@@ -114,6 +114,9 @@ def _check_inputs(report: Json, inputs: dict[str, Json]) -> None:
         findings.refuse(
             "the calibration text is not the build's: its hash differs.", "give the original as calib.source=."
         )
+    images = report["calibration"].get("images")
+    if images and images["files"] != (inputs["calibrate"]["text"]["images"] or {}).get("files"):
+        findings.refuse("the calibration's image files are not the build's: a hash differs.", "restore the originals.")
     findings.raise_problems()
 
 

@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 
 from qpipe.checkpoint.tensors import Array
+from qpipe.model.images import ImageSample
 from qpipe.model.info import Linear
 from qpipe.model.network import BlockCall, Matmul, Snapshot, tensors_in
 from qpipe.model.spilling import Spill
 from qpipe.model.stream import Hooks, StreamedPass, Weights
 
+Batch = Tensor | ImageSample  # [samples, length] of text, or one row with images
 _TOKENS_A_LANE, _FEWEST_LANES = 512, 8
 _MOST_LANES = {"cpu": 256, "cuda": 16}  # on a GPU each thread has a workspace of its own
 
@@ -43,9 +45,10 @@ def batches(samples: Array, device: torch.device) -> list[Tensor]:
 
 
 class Lane(StreamedPass):
-    def __init__(self, weights: Weights, tokens: Tensor, hooks: Hooks | None = None) -> None:
+    def __init__(self, weights: Weights, batch: Batch, hooks: Hooks | None = None) -> None:
         super().__init__(weights, hooks)
-        self.tokens, self.released = tokens, set[str]()
+        self._batch = ImageSample(batch, {}) if isinstance(batch, Tensor) else batch
+        self.tokens, self.released = self._batch.tokens, set[str]()
         self.stop: Matmul | BlockEnd | None = None  # None before the start and after the end
         self._go, self._stopped = threading.Semaphore(0), threading.Semaphore(0)
         self._thread = threading.Thread(target=self._main, daemon=True)
@@ -54,7 +57,7 @@ class Lane(StreamedPass):
 
     def work(self) -> None:
         with torch.no_grad():
-            self.forward(self.tokens)
+            self.forward(self.tokens, **self._batch.arguments(self.model.device))
 
     def matmul(self, call: Matmul) -> Tensor:
         if any(own.name not in self.released for own in self.model.linears(call.parameter, call.expert)):

@@ -6,14 +6,15 @@ from dataclasses import replace
 
 from qpipe.formats import FALLBACK
 from qpipe.plan.budget import carried
-from qpipe.plan.types import Plan
-from qpipe.solver.costs import CLASS_BYTES, activation_bytes, pass_cost
+from qpipe.plan.types import Plan, Text
+from qpipe.solver.costs import CLASS_BYTES, TOWERS_AT_ONCE, activation_bytes, pass_cost
 from qpipe.solver.methods import Cost
 from qpipe.support import machine
 
 _HASHED_A_SECOND = 8e8  # bytes a thread
 _WRITTEN_A_SECOND = 2.5e8  # written and hashed
 _IMAGE_TOKENS, _PATCHES = 400, 4096  # of verify's picture, about
+_ENCODING_BYTES = 0.7e9  # a vision part's activations for one row
 
 
 def quantized_size(plan: Plan) -> float:
@@ -34,6 +35,19 @@ def weights_size(plan: Plan) -> float:
     return quantized_size(plan) + sum(map(plan.tensors.float_size, floats)) + plan.vision_size
 
 
+def _encoding_cost(plan: Plan, text: Text | None) -> Cost:
+    """Of the vision part on the rows with images."""
+    if not (text and text.image_share):
+        return Cost(0, 0)
+    tower, at_once = (
+        sum(math.prod(plan.tensors.used[name].shape) for name in plan.tensors.towers),
+        min(plan.threads, TOWERS_AT_ONCE),
+    )
+    tokens = text.images * _IMAGE_TOKENS if text.images else text.image_share * text.tokens
+    seconds = 2 * tower * tokens * _PATCHES / _IMAGE_TOKENS / (machine.flops_a_thread() * at_once)
+    return Cost(5 + seconds, CLASS_BYTES + at_once * min(_ENCODING_BYTES, 10 * tower))
+
+
 def stage_costs(plan: Plan) -> dict[str, Cost]:
     info, quant, size, timing = plan.info, plan.settings.quant, weights_size(plan), plan.settings.benchmark
     a_token = 2 * info.active_parameters / (machine.flops_a_thread() * plan.threads)  # seconds in a prompt
@@ -48,6 +62,9 @@ def stage_costs(plan: Plan) -> dict[str, Cost]:
     if info.vision:  # four runs of an image prompt, with the tower's work as tokens of the language model
         tower = sum(math.prod(own["shape"]) for own in info.vision["tensors"].values())
         passes += int(4 * (_IMAGE_TOKENS + _PATCHES * tower / info.active_parameters))
+    encoding, scored = (_encoding_cost(plan, text) for text in (plan.calibration, scoring))
+    calibrate = Cost(calibrate.seconds + encoding.seconds, max(calibrate.memory, encoding.memory), disk=calibrate.disk)
+    passes += int(2 * scoring.image_share * scoring.tokens)
     timed = timing.runs + 1
     quantize = plan.method.cost(info, quant, tokens, plan.threads)
     if quant.has_ranges:
@@ -60,7 +77,7 @@ def stage_costs(plan: Plan) -> dict[str, Cost]:
         "quantize": quantize,
         "export": Cost(2 + size / _WRITTEN_A_SECOND, CLASS_BYTES),
         "verify": Cost(
-            15 + blocks * 0.4 + passes * a_token + 100 * decoding + 12 * 1e-9 * info.parameters,
+            15 + blocks * 0.4 + passes * a_token + 100 * decoding + 12 * 1e-9 * info.parameters + 2 * scored.seconds,
             CLASS_BYTES
             + max(4 * info.group_parameters, plan.target.layout.running_memory(info, size))
             + 8 * logits

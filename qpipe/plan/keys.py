@@ -38,6 +38,9 @@ def stage_code(plan: Plan, stage: str) -> tuple[list[str], tuple[str, ...]]:
         "preflight_vision": not plan.info.vision,
         "preflight_class": plan.info.spec is not None,
         "_calibrate": plan.needs == "nothing",
+        "_encode_images": plan.calibration is None or plan.calibration.images == 0,
+        "_score_images": plan.scoring.images == 0,
+        "_image_prompt": not plan.tensors.towers,
         "_collect": plan.needs != "statistics",
         "_measure": not plan.settings.quant.has_ranges,
     }
@@ -59,7 +62,12 @@ def source_files(plan: Plan) -> dict[str, Path]:
 
 def text_inputs(text: Text) -> Json:
     files = [{"kind": file_kind(path), "sha256": file_hash(path)} for path in text.source.fetch()]
-    return {"files": files, "column": text.source.column, "windows": text.samples, "length": text.length}
+    images = None
+    if text.images != 0:
+        hashes = digest([file_hash(path) for path in text.image_files])
+        images = {"rows": text.images, "drawn": not text.has_own_images, "files": hashes, "pillow": version("pillow")}
+    cut = {"column": text.source.column, "windows": text.samples, "length": text.length}
+    return {"files": files, **cut, "images": images}
 
 
 def preflight_facts(plan: Plan) -> Json:
@@ -135,9 +143,10 @@ def finished_marks(inputs: dict[str, Json]) -> dict[str, Path]:
 
 def finished_stages(plan: Plan) -> set[str]:
     """The stages that are probably cached, where that can be told without reading a large file."""
-    texts = [text.source for text in (plan.calibration, plan.scoring) if text]
-    files = [*source_files(plan).values(), *(path for text in texts for path in text.local)]
-    if any(text.remote for text in texts) or not all(path.exists() and is_quick(path) for path in files):
+    texts = [text for text in (plan.calibration, plan.scoring) if text]
+    files = [*source_files(plan).values(), *(path for text in texts for path in text.source.local)]
+    is_slow = any(text.source.remote or text.has_own_images for text in texts)
+    if is_slow or not all(path.exists() and is_quick(path) for path in files):
         return set()
     if max(plan.weight_files.values()) < REMEMBER_FROM_BYTES:  # no hash is remembered, and the plan reads no weight
         return set()

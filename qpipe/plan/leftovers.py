@@ -21,7 +21,7 @@ def note_leftovers(model: Description, keeps_mtp: bool, findings: Findings) -> N
         findings.note(f"the multi-token-prediction layers ({size}) are carried in float. Verify does not run them.")
     if tensors.towers and not model.info.vision:
         size = units.size(sum(map(tensors.float_size, tensors.towers)))
-        findings.note(f"the vision part ({size}) is carried in float. Calibration and verify use text alone.")
+        findings.note(f"the vision part ({size}) is carried in float.")
     if model.quantized_as:
         findings.note(
             f"WARNING: the source is quantized already ({model.quantized_as}), so the errors compound, and the "

@@ -22,6 +22,7 @@ from qpipe.plan.recipe import check_recipe, check_target_settings, choose_method
 from qpipe.plan.resources import check_resources
 from qpipe.plan.suiting import read_for
 from qpipe.plan.types import Estimates, Plan
+from qpipe.plan.vision import obstacle_to_images
 from qpipe.support import machine
 from qpipe.support.environment import cache_folder
 from qpipe.support.quiet import working
@@ -115,6 +116,14 @@ def _plan(settings: Settings, mappings: Sequence[Mapping], delivers: bool, runs_
     if not (source and reading and target and solver and scoring_plan):
         findings.raise_problems()
     assert source and reading and target and solver and scoring_plan
+    obstacle = obstacle_to_images(reading.model, source)
+    if obstacle and reading.model.tensors.towers:
+        findings.note(f"calibration and verify use text alone: {obstacle}.")
+    scoring_plan = texts.with_images(scoring_plan, settings.verify.images, obstacle, findings)
+    if calibration_plan:
+        if solver[0] in target.methods and needs_of(solver[1], quant) == "tokens":  # for the target's own graph
+            obstacle = f"{solver[0]} takes text alone"
+        calibration_plan = texts.with_images(calibration_plan, settings.calib.images, obstacle, findings)
     if not findings.problems:
         calibration_plan = calibration_plan and texts.previewed(calibration_plan, "calibration", source, findings)
         scoring_plan = texts.previewed(scoring_plan, "scoring", source, findings)

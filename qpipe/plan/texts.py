@@ -10,12 +10,13 @@ from qpipe.errors import Findings, Problem, QpipeError, Refusal, refusal
 from qpipe.model.info import ModelInfo
 from qpipe.plan.types import Text
 from qpipe.solver.calibration.documents import read_documents
+from qpipe.solver.calibration.image_rows import DRAWN_SHARE
 from qpipe.solver.calibration.rows import MAX_TEXT_BYTES, is_packed
 from qpipe.solver.calibration.sources import TextSource, Use, find_text
 from qpipe.support.asking import ask_child
 from qpipe.support.code import code_hash
 from qpipe.support.environment import cache_folder
-from qpipe.support.files import read_json, write_json
+from qpipe.support.files import Json, read_json, write_json
 from qpipe.support.hashing import digest, stamp
 
 DEFAULT_LENGTH = 512
@@ -45,7 +46,13 @@ def previewed(text: Text, use: Use, source: Source, findings: Findings) -> Text:
         return text
     if (file := own.local[0]).stat().st_size > _PREVIEWED_BYTES and not is_packed(file):
         return text
-    request = {"file": str(file), "column": own.column, "source": str(source.folder), "side_files": source.side_files}
+    request: Json = {
+        "file": str(file),
+        "column": own.column,
+        "source": str(source.folder),
+        "side_files": source.side_files,
+    }
+    request["images"] = text.images
     stamps = [stamp(path) for path in (file, *(source.folder / name for name in source.side_files))]
     kept = (
         cache_folder() / "surveys" / f"{digest([request, stamps, code_hash(_PREVIEW), version('transformers')])}.json"
@@ -60,7 +67,7 @@ def previewed(text: Text, use: Use, source: Source, findings: Findings) -> Text:
             write_json(kept, {"format_version": 1, **answer})
     for note in answer["notes"]:
         findings.note(f"{use}: {note}")
-    return replace(text, start=answer["text"])
+    return replace(text, start=answer["text"], image_share=answer["image_share"])
 
 
 def calibration_text(text: TextSource, calib: CalibSettings, info: ModelInfo, findings: Findings) -> Text:
@@ -74,6 +81,15 @@ def scoring_text(text: TextSource, verify: VerifySettings, info: ModelInfo, find
     """Each sample costs two passes of the whole model, so large models get fewer."""
     samples = 8 if info.parameters < 1e9 else 4 if info.parameters < 4e9 else 2
     return Text(text, verify.samples or samples, _length("verify", verify.seq_len, info, findings))
+
+
+def with_images(text: Text, asked: int | None, obstacle: str, findings: Findings) -> Text:
+    """`obstacle` is why this build can use no image, if it cannot."""
+    if obstacle and asked:
+        findings.note(f"{text.source.key.partition('.')[0]}.images is not read: {obstacle}.")
+    if obstacle or asked == 0:
+        return text
+    return replace(text, images=asked, image_share=DRAWN_SHARE if text.source.label == "default" else 0)
 
 
 def check_timed_length(timing: BenchmarkSettings, info: ModelInfo, findings: Findings) -> None:

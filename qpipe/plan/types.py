@@ -14,6 +14,7 @@ from qpipe.model.tensors import TensorMap
 from qpipe.plan.reading import Reading
 from qpipe.plan.recipe import needs_of
 from qpipe.solver.budget import Budget
+from qpipe.solver.calibration.image_rows import read_image_rows
 from qpipe.solver.calibration.sources import TextSource
 from qpipe.solver.methods import Method, Needs
 from qpipe.targets.base import Target
@@ -24,7 +25,21 @@ class Text:
     source: TextSource
     samples: int
     length: int
+    images: int | None = 0  # rows with them; None: by their share
+    image_share: float = 0  # of the tokens, as far as the plan has looked
     start: str = ""  # of the first sample, as the model will see it
+
+    @property
+    def has_own_images(self) -> bool:
+        """Whether the user's data is read for them."""
+        return self.images != 0 and self.source.label != "default"
+
+    @cached_property
+    def image_files(self) -> list[Path]:
+        """Those that the chosen rows name. This reads all the data, and fetches it first."""
+        return (
+            read_image_rows(self.source.fetch(), self.source.column, self.images).files if self.has_own_images else []
+        )
 
     @property
     def tokens(self) -> int:

@@ -4,10 +4,11 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from qpipe.checkpoint.lora import Adapter
-from qpipe.checkpoint.source import Source
+from qpipe.checkpoint.source import PROCESSOR_FILES, Source
 from qpipe.checkpoint.tensors import FLOAT_TYPES
 from qpipe.config.schema import Settings
 from qpipe.errors import Findings, refusal, some_of
+from qpipe.model.known import in_transformers
 from qpipe.model.source import Description
 from qpipe.model.tensors import TensorMap, View, is_float
 from qpipe.support import units
@@ -56,6 +57,16 @@ def with_vision(
     outer = {key: value for key, value in config.items() if key != "text_config"}
     vision = {"config": outer, "processor": processor, "tensors": described}
     return replace(model, info=replace(model.info, vision=vision), tensors=tensors)
+
+
+def obstacle_to_images(model: Description, source: Source) -> str:
+    """Why calibration and scoring can show this model no image; empty if they can."""
+    if not model.tensors.towers:
+        return "the build has no vision part"
+    if source.files.isdisjoint(PROCESSOR_FILES):
+        return "the source has no preprocessor_config.json"
+    kind = read_json(source.folder / "config.json").get("model_type")
+    return "" if in_transformers(kind) else f"transformers has no processor for {kind}"
 
 
 def _image_processor(source: Source) -> Json:

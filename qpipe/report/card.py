@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from qpipe.report.summary import number, reference_of
+from qpipe.report.summary import calibrated_on, number, reference_of
 from qpipe.support import units
 from qpipe.support.files import Json
 from qpipe.support.hashing import digest
@@ -63,7 +63,7 @@ def model_card(report: Json) -> str:
     inputs = {"Source": source["id"], "Revision": source["revision"], "Method": report["method"]}
     inputs |= {f"SHA-256 of {name}": value for name, value in source["sha256"].items()}
     if calibration.get("tokens"):
-        inputs["Calibration"] = f"{calibration['tokens']:,} tokens of {calibration['source']}"
+        inputs["Calibration"] = f"{calibrated_on(calibration)} of {calibration['source']}"
         inputs |= {f"SHA-256 of its file {at}": own["sha256"] for at, own in enumerate(calibration["files"], 1)}
     versions = {
         "qpipe": f"{made['qpipe']} (code {made.get('code')})",

@@ -31,12 +31,18 @@ def reference_of(verify: Json) -> str | None:
     return " and ".join(lacks + ["unchecked"] * (not reference["checked"])) or None
 
 
+def calibrated_on(calibration: Json) -> str:
+    images = calibration.get("images")
+    with_images = f" ({images['tokens']:,} in {images['rows']} rows with images)" if images else ""
+    return f"{calibration['tokens']:,} tokens{with_images}"
+
+
 def summary_rows(report: Json) -> list[tuple[str, str, str]]:
     """Stage, time, result."""
     verify, calibration, revision = report["verify"], report["calibration"], report["source"]["revision"]
     results = {
         "load": [report["source"]["family"] + (f", commit {revision[:12]}" if revision else "")],
-        "calibrate": [f"{calibration['tokens']:,} tokens" if calibration.get("tokens") else "no data needed"],
+        "calibrate": [calibrated_on(calibration) if calibration.get("tokens") else "no data needed"],
         "quantize": [f"{len(report['layers'])} layers, {report['method']}", *_mixture(report)],
         "export": [
             units.size(report["size_bytes"]) + ("" if "verify" in report["stages"] else _EARLIER[verify["passed"]])

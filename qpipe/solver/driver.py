@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterator
 
-from qpipe.checkpoint.tensors import Array, map_file
+from qpipe.checkpoint.tensors import Array
 from qpipe.errors import QpipeError
 from qpipe.formats import Format, format_of
 from qpipe.model.finite import amax_of
-from qpipe.model.lockstep import batches
 from qpipe.model.network import tensors_in
 from qpipe.model.opening import open_model
 from qpipe.model.probe import find_structure
@@ -18,8 +17,8 @@ from qpipe.solver.allocation import apply_ratio
 from qpipe.solver.blocks import BlockSolver
 from qpipe.solver.budget import spend
 from qpipe.solver.inputs import SolverLane, Waiting
-from qpipe.solver.lanes import steps_of
-from qpipe.solver.methods import TOKENS_FILE, Task
+from qpipe.solver.lanes import all_batches, steps_of, text_samples
+from qpipe.solver.methods import Task
 from qpipe.solver.sensitivity import expected_losses, losses_without_data
 from qpipe.solver.store import Part, too_large
 from qpipe.solver.workers import Workers, open_workers
@@ -27,22 +26,17 @@ from qpipe.support.files import Json, read_json, write_json
 from qpipe.support.progress import track
 
 
-def spread_out(samples: Array) -> Array:
-    """In bit-reversed order, so that any leading share of them is evenly spaced over the text."""
-    return samples[sorted(range(len(samples)), key=lambda index: f"{index:032b}"[::-1])]
-
-
 def run_solver(task: Task) -> None:
     _refuse_huge_weights(task)
-    samples, info = spread_out(map_file(task.calibration / TOKENS_FILE)["tokens"]), task.model.info
+    samples, info = text_samples(task.calibration), task.model.info
     with open_workers(task.threads, task.options["gpu"] is not None) as workers:
         model = open_model(task.model, workers.device)
         structure = find_structure(model)
         solver = BlockSolver(task, structure, *_choose_formats(task, model, structure, samples, workers), workers)
-        texts = batches(samples, workers.device)
+        texts = all_batches(samples, task.calibration, workers.device)
         followed = texts[: math.ceil(task.options["techniques"]["correction"] * len(texts))]
         lanes, sources = (
-            [SolverLane(weights, tokens, structure.outputs) for tokens in own]
+            [SolverLane(weights, batch, structure.outputs) for batch in own]
             for weights, own in (
                 (Weights(model, solver.floats, math.inf), texts),
                 (Weights(model, task.model.floats, math.inf), followed),

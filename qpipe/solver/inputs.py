@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from qpipe.model.linear import linear
-from qpipe.model.lockstep import BlockEnd, Lane
+from qpipe.model.lockstep import Batch, BlockEnd, Lane
 from qpipe.model.network import BlockCall, Matmul
 from qpipe.model.stream import Weights
 from qpipe.solver.hessians import Statistics, measure, nothing_seen
@@ -27,8 +27,8 @@ _SIZES_SAMPLED = 509  # a prime, so that the sample does not keep to one place i
 class SolverLane(Lane):
     """It follows the residual stream inside a block. `factors` are those of `Structure.outputs`."""
 
-    def __init__(self, weights: Weights, tokens: Tensor, factors: dict[str, float | None]) -> None:
-        super().__init__(weights, tokens)
+    def __init__(self, weights: Weights, batch: Batch, factors: dict[str, float | None]) -> None:
+        super().__init__(weights, batch)
         self._factors = factors
         self.residual: Tensor | None = None
 

@@ -1,4 +1,4 @@
-"""How calibration's lanes are run: on the workers, with their activations within a limit."""
+"""What calibration's lanes are given, and how they are run: on the workers, with their activations within a limit."""
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
@@ -6,10 +6,28 @@ from pathlib import Path
 
 import torch
 
-from qpipe.model.lockstep import Lane, Step, lockstep
+from qpipe.checkpoint.tensors import Array, map_file
+from qpipe.model.images import read_samples
+from qpipe.model.lockstep import Batch, Lane, Step, batches, lockstep
 from qpipe.model.spilling import Spill
 from qpipe.solver import costs
+from qpipe.solver.methods import IMAGES_FILE, TOKENS_FILE
 from qpipe.solver.workers import Workers
+from qpipe.support.spacing import spread
+
+
+def text_samples(calibration: Path) -> Array:
+    """Any leading share of them is evenly spaced over the text."""
+    tokens = map_file(calibration / TOKENS_FILE)["tokens"]
+    return tokens[spread(len(tokens))]
+
+
+def all_batches(text: Array, calibration: Path, device: torch.device) -> list[Batch]:
+    """Of that text, with the rows that have images spaced evenly among them."""
+    images = read_samples(path) if (path := calibration / IMAGES_FILE).exists() else []
+    kinds: list[Sequence[Batch]] = [batches(text, device), images]
+    placed = [((at + 0.5) / len(own), batch) for own in kinds for at, batch in enumerate(own)]
+    return [batch for _, batch in sorted(placed, key=lambda pair: pair[0])]
 
 
 def steps_of(lanes: Sequence[Lane], workers: Workers, work: Path, kept: float = 0) -> closing[Generator[Step]]:

@@ -12,10 +12,10 @@ from torch import Tensor
 from qpipe.checkpoint.tensors import map_file
 from qpipe.errors import refusal
 from qpipe.model.info import Linear
-from qpipe.model.lockstep import Lane, batches
+from qpipe.model.lockstep import Lane
 from qpipe.model.opening import open_model
 from qpipe.model.stream import Hooks, Weights
-from qpipe.solver.lanes import steps_of
+from qpipe.solver.lanes import all_batches, steps_of
 from qpipe.solver.methods import TOKENS_FILE, Task
 from qpipe.solver.store import Part, QuantizedModel
 from qpipe.solver.workers import open_workers
@@ -43,8 +43,8 @@ def measure_ranges(task: Task, model: QuantizedModel, kv_cache: bool) -> None:
 
     with open_workers(task.threads, task.options.get("gpu") is not None) as workers:
         weights = Weights(open_model(model.source, workers.device), model.floats, math.inf)
-        texts = batches(map_file(task.calibration / TOKENS_FILE)["tokens"], workers.device)
-        lanes = [Lane(weights, tokens, Hooks(of_inputs, record if kv_cache else None)) for tokens in texts]
+        texts = all_batches(map_file(task.calibration / TOKENS_FILE)["tokens"], task.calibration, workers.device)
+        lanes = [Lane(weights, batch, Hooks(of_inputs, record if kv_cache else None)) for batch in texts]
         with steps_of(lanes, workers, task.work) as steps:
             for _ in track((step for step in steps if step.ended_block), "quantize: ranges", len(info.blocks)):
                 pass

@@ -26,8 +26,9 @@ from qpipe.stages import Stage
 from qpipe.support.files import Json, read_json, write_json
 from qpipe.targets import target_of
 from qpipe.targets.scoring import source_outputs
-from qpipe.targets.trial import SAMPLE_PROMPT, Check, Trial
+from qpipe.targets.trial import SAMPLE_PROMPT, Check, Outcome, Trial
 
+ON_IMAGES = "on rows with images"
 _WORST_LAYERS = 5
 _OVERLAP_LIMIT = 0.02
 
@@ -52,6 +53,17 @@ def _reference(source: SourceModel, notes: list[str]) -> Json:
             f"the reference is unchecked: no class of transformers has this model's type, so {label} computes it."
         )
     return {"code": label, "checked": is_checked, "quantized": source.described.quantized_as or None}
+
+
+def _score_images(stage: Stage, model: QuantizedModel, outcome: Outcome, notes: list[str]) -> Json | None:
+    """Of the dequantized model, as not every runtime scores a given answer. The image prompt holds them to it."""
+    from qpipe.evaluate.images import score_images
+    from qpipe.solver.calibration.image_samples import image_samples
+    from qpipe.solver.workers import Workers
+
+    network, here = opened(model.source), Workers(torch.device("cpu"), None)
+    rows = image_samples(network, stage.texts, stage.inputs["text"], "scoring", here, notes)
+    return score_images(network, outcome.with_tower or model.floats, rows, same_tower=outcome.with_tower is None)
 
 
 def run(stage: Stage) -> None:
@@ -97,11 +109,14 @@ def run(stage: Stage) -> None:
     checks = [*_maths_check(source, memo.with_suffix(".json")), *outcome.checks]
     checks += [] if all(finite) else [Check("reference", False, "the reference's own logits are not finite")]
     faithful = all(check.passed for check in checks)
-    good = all(kl <= inputs["max_kl"] for kl in (scores.kl, *outcome.other_kl.values()))
+    notes = samples.facts.pop("notes")
+    images = _score_images(stage, model, outcome, notes) if inputs["text"]["images"] else None
+    other_kl = outcome.other_kl | ({ON_IMAGES: math.nan if images["kl"] is None else images["kl"]} if images else {})
+    good = all(kl <= inputs["max_kl"] for kl in (scores.kl, *other_kl.values()))
     worst = sorted(model.layers, key=lambda name: -model.layers[name]["error"])[:_WORST_LAYERS]
     calibrated = stage.root / "calibrate" / TOKENS_FILE
     overlap = shared_fraction(tokens, map_file(calibrated)["tokens"]) if calibrated.exists() else 0.0
-    notes = [f"scoring: {note}" for note in samples.facts.pop("notes")]
+    notes = [f"scoring: {note}" for note in notes]
     if overlap > _OVERLAP_LIMIT:
         notes.append(f"{overlap:.0%} of the scoring text is also calibration text, so the scores flatter the build.")
     verdict = {
@@ -111,9 +126,8 @@ def run(stage: Stage) -> None:
         "emulated": outcome.emulated,
         "reference": _reference(source, notes),
         **scores.summary(),
-        "other_kl": {
-            label: float(f"{kl:.6g}") if math.isfinite(kl) else None for label, kl in outcome.other_kl.items()
-        },
+        "other_kl": {label: float(f"{kl:.6g}") if math.isfinite(kl) else None for label, kl in other_kl.items()},
+        **({"images": images} if images else {}),
         "fidelity": {"passed": faithful, "checks": [asdict(check) for check in checks]},
         "quality": {"passed": good, "max_kl": inputs["max_kl"], "worst_layers": worst},
         "text": {**samples.facts, "files": inputs["text"]["files"], "calibration_overlap": round(overlap, 4)},

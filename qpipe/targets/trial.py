@@ -52,6 +52,7 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     emulated: bool = False  # the target's runtime did not run
     other_kl: dict[str, float] = field(default_factory=dict)  # under other conditions, held to the same limit
+    with_tower: Callable[[str, Array | slice], Array] | None = None  # the weights, if it rounded the vision part
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from datasets.utils import logging
 
 from qpipe.errors import QpipeError, one_line, refusal
 
-_MEDIA = re.compile(r"\b(Image|Audio|Video|Pdf|Nifti|Mesh)\(")
+_IMAGES, _OTHER_MEDIA = re.compile(r"\bImage\("), re.compile(r"\b(Audio|Video|Pdf|Nifti|Mesh)\(")
 _BATCH_ROWS = 16  # a row can be a book
 
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # its telemetry, if it was imported before qpipe
@@ -38,13 +38,15 @@ def _quietly(failure: str, fix: str) -> Iterator[str]:
             datasets.enable_progress_bars()
 
 
-def table_rows(path: Path, kind: str) -> Iterator[dict[str, Any]]:
-    """Of a Parquet or an Arrow file, without its images and sounds."""
+def table_rows(path: Path, kind: str, with_images: bool) -> Iterator[dict[str, Any]]:
+    """Of a Parquet or an Arrow file, without its sounds and videos. An image is its bytes and its path."""
     options: dict[str, Any] = {"batch_size": _BATCH_ROWS} if kind == "parquet" else {}
     with _quietly(f"{path} is not a readable {kind.title()} file", "fetch the file again.") as cache:
         files = glob.escape(str(path.absolute()))
         table = datasets.load_dataset(kind, data_files=files, split="train", streaming=True, cache_dir=cache, **options)
-        yield from table.remove_columns([name for name, own in table.features.items() if _MEDIA.search(repr(own))])
+        unread = [_OTHER_MEDIA] if with_images else [_OTHER_MEDIA, _IMAGES]
+        media = [name for name, own in table.features.items() if any(form.search(repr(own)) for form in unread)]
+        yield from table.remove_columns(media).decode(False)
 
 
 def files_by_split(location: str, config: str | None, group: str) -> dict[str, list[str]]:

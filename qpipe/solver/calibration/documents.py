@@ -27,7 +27,9 @@ _FORMS = (  # the columns of each, in the order in which they are tried
     ("prompt", "response"),
     ("prompt", "chosen"),
     ("question", "answer"),
+    ("caption",),
 )
+_PLAIN = ("text", "content", "caption")
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _KEPT = ("name", "tool_call_id", "reasoning_content")  # of a message, for the template
 _PROSE_WORDS = 8  # a column with this many in some row is text that the user may miss
@@ -41,7 +43,7 @@ def read_documents(
     for place, row in read_rows(path, notes, limit):
         where = f"{path}, {place}"
         if isinstance(row, dict):
-            document, left = _of_columns(row, column, where)
+            document, left = document_of(row, column, where)
             unread |= dict.fromkeys(left)
         elif column:
             raise refusal(f"{where}, has no columns, so none is called {column}.", "remove the column setting.")
@@ -62,7 +64,7 @@ def _has_text(message: Json) -> bool:
     return bool(message["content"].strip() or message.get("tool_calls"))
 
 
-def _of_columns(given: Json, column: str | None, place: str) -> tuple[Document, list[str]]:
+def document_of(given: Json, column: str | None, place: str) -> tuple[Document, list[str]]:
     """Also the columns with text that it leaves out."""
     row = {str(key).strip().lower(): value for key, value in given.items()}
     forms = [form for form in ([(column.lower(),)] if column else _FORMS) if all(key in row for key in form)]
@@ -73,7 +75,7 @@ def _of_columns(given: Json, column: str | None, place: str) -> tuple[Document, 
     form = next((form for form in forms if any(row[key] for key in form)), forms[0])
     used = {*form}
     if len(form) == 1:
-        document = _of_value(_unquoted(row[form[0]]) if form[0] not in ("text", "content") else row[form[0]], place)
+        document = _of_value(_unquoted(row[form[0]]) if form[0] not in _PLAIN else row[form[0]], place)
     else:
         asked, answered = (_of_value(row[key], place) for key in form)
         used |= (extras := {key for key in ("input", "context") if isinstance(asked, str) and row.get(key)})
@@ -140,7 +142,7 @@ def _message(item: Any, place: str) -> Json:
     if not is_message(item) or not ("content" in item or "value" in item or "tool_calls" in item):
         raise _bad_row(place, "has a message with no role or no content")
     role, content = str(item.get("role") or item.get("from")), item.get("content") or item.get("value") or ""
-    if isinstance(content, list):  # typed parts; only the text ones can be used
+    if isinstance(content, list):  # typed parts; `image_rows` reads the images
         content = "".join(str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in content)
     if not isinstance(content, str):
         raise _bad_row(place, "has a message whose content is not text")

@@ -11,6 +11,7 @@ from qpipe.checkpoint.source import copy_files
 from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.errors import Refusal
 from qpipe.solver.calibration.documents import read_documents
+from qpipe.solver.calibration.image_rows import read_image_rows
 from qpipe.solver.calibration.rendering import rendered
 from qpipe.solver.calibration.rows import PACKED_BYTES_READ, TABLES, file_kind
 from qpipe.solver.calibration.samples import start_tokens
@@ -27,12 +28,19 @@ def answer(request: Json) -> Json:
         file = Path(request["file"])  # only a table can be cut anywhere: a JSON array must be whole
         limit = _TABLE_BYTES if file_kind(file) in TABLES else PACKED_BYTES_READ
         documents = read_documents(file, request["column"], notes, limit)
+        images = (
+            read_image_rows([file], request["column"], request["images"], limit) if request["images"] != 0 else None
+        )
     except Refusal as error:
         return {"problems": [asdict(problem) for problem in error.problems]}
     notes = [note for note in notes if not note.startswith("only the first")]  # the stage reads further
     texts = [rendered(document, tokenizer, notes)[:_CHARACTERS] for document in documents[:_DOCUMENTS]]
     start = tokenizer.decode(start_tokens(tokenizer))
-    return {"text": (start + "\n\n".join(texts).removeprefix(start))[:_CHARACTERS], "notes": list(dict.fromkeys(notes))}
+    return {
+        "text": (start + "\n\n".join(texts).removeprefix(start))[:_CHARACTERS],
+        "notes": list(dict.fromkeys(notes + (images.notes if images else []))),
+        "image_share": images.share if images else 0,
+    }
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "zstd": "zstd", "lz4": "lz
 _JSON, _CSV, TABLES = ("json", "jsonl", "ndjson", "jsonlines", "jl"), ("csv", "tsv"), ("parquet", "arrow")
 _ARCHIVES = ("zip", "tar", "tgz", "7z", "rar")
 DATA_ENDINGS = ("txt", "md", *_JSON, *_CSV, *TABLES, *_CODECS)
+IMAGE_ENDINGS = ("png", "jpg", "jpeg", "webp", "gif", "bmp", "tif", "tiff", "avif")
 
 
 def file_kind(path: Path) -> str:
@@ -33,8 +34,8 @@ def is_packed(path: Path) -> bool:
     return file_kind(path).rpartition(".")[2] in (*_CODECS, *TABLES)
 
 
-def read_rows(path: Path, notes: list[str], limit: int = PACKED_BYTES_READ) -> Rows:
-    """Plain text is one row. `limit` is for a packed file."""
+def read_rows(path: Path, notes: list[str], limit: int = PACKED_BYTES_READ, with_images: bool = False) -> Rows:
+    """Plain text is one row. `limit` is for a packed file, and `with_images` for a table."""
     form, last = file_kind(path).partition(".")[0], file_kind(path).rpartition(".")[2]
     cut = f"only the first {units.size(limit)} of text in {path.name} are read."
     if last in _ARCHIVES or form == "tar":
@@ -42,7 +43,7 @@ def read_rows(path: Path, notes: list[str], limit: int = PACKED_BYTES_READ) -> R
     if last in TABLES:
         from qpipe.solver.calibration.data_sets import table_rows
 
-        for number, row in enumerate(table_rows(path, last), 1):
+        for number, row in enumerate(table_rows(path, last, with_images), 1):
             if limit < 0:
                 notes.append(cut)
                 return

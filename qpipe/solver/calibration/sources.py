@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from qpipe.errors import nearest, one_line, refusal, some_of
-from qpipe.solver.calibration.rows import DATA_ENDINGS, PACKED_BYTES_READ
+from qpipe.solver.calibration.rows import DATA_ENDINGS, IMAGE_ENDINGS, PACKED_BYTES_READ
 
 Use = Literal["calibration", "scoring"]
 
@@ -96,7 +96,7 @@ def _data_set(text: TextSource, location: str, use: Use, config: str | None, spl
     if not found.get(chosen):
         cause = f"{text.key}={text.label} has no split {split or _SPLITS[use][0]} with any rows."
         raise refusal(cause, f"set {group}.split to one of: {', '.join(found)}.")
-    files = found[chosen]
+    files = [own for own in found[chosen] if own.rpartition(".")[2].lower() not in IMAGE_ENDINGS] or found[chosen]
     if others := [own for own in files if own.rpartition(".")[2].lower() not in DATA_ENDINGS]:
         cause = f"{text.key}={text.label} holds files that qpipe does not read: {some_of(others, 1)}."
         raise refusal(cause, "save its text as JSONL or Parquet.")

@@ -13,12 +13,12 @@ from qpipe.checkpoint.saving import read_facts, save_tensors
 from qpipe.checkpoint.tensors import Array, map_file
 from qpipe.errors import refusal
 from qpipe.model.info import Linear, block_part
-from qpipe.model.lockstep import Lane, batches
+from qpipe.model.lockstep import Lane
 from qpipe.model.opening import open_model
 from qpipe.model.resuming import read_snapshots, save_snapshots
 from qpipe.model.source import SourceModel
 from qpipe.model.stream import Hooks, Weights
-from qpipe.solver.lanes import steps_of
+from qpipe.solver.lanes import all_batches, steps_of
 from qpipe.solver.smoothing import merged
 from qpipe.solver.workers import open_workers
 from qpipe.support.progress import track
@@ -31,7 +31,7 @@ def collect_statistics(source: SourceModel, tokens: Array, out: Path, work: Path
     """
     with open_workers(threads, gpu=False) as workers:
         model = open_model(source)
-        weights, texts = Weights(model, source.floats, math.inf), batches(tokens, workers.device)
+        weights, texts = Weights(model, source.floats, math.inf), all_batches(tokens, out, workers.device)
         seen: list[dict[str, Array]] = [{} for _ in texts]
         lanes = [Lane(weights, own, Hooks(partial(_record, kept))) for own, kept in zip(texts, seen, strict=True)]
         snapshots, passed = read_snapshots(model, len(lanes), work)

@@ -19,7 +19,7 @@ from qpipe.solver.store import PartWriter
 from qpipe.support.files import Json
 
 Needs = Literal["nothing", "tokens", "statistics"]
-TOKENS_FILE = "tokens.safetensors"
+TOKENS_FILE, IMAGES_FILE = "tokens.safetensors", "images.pt"
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Task:
     model: SourceModel
     formats: dict[str, Format]  # by module name; a matrix that is absent stays float
     options: Json
-    calibration: Path  # TOKENS_FILE, and the statistics in one file a block
+    calibration: Path  # TOKENS_FILE, perhaps IMAGES_FILE, and the statistics in one file a block
     parts: PartWriter
     threads: int
     work: Path  # what an interrupted run left here is still there

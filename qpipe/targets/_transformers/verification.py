@@ -1,12 +1,14 @@
 """The fidelity gate in torch: qpipe's runtime in float32, then the outside loader in the type that it runs in."""
 
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
 from qpipe.checkpoint.packed_layers import StoredLayer, reader_of
 from qpipe.checkpoint.probes import PROBES
+from qpipe.checkpoint.source import PROCESSOR_FILES
 from qpipe.checkpoint.tensors import Array
 from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.errors import some_of
@@ -22,6 +24,10 @@ from qpipe.targets._transformers.outside import WIDENED_UP_TO, Loader, form_of, 
 from qpipe.targets._transformers.writer import dtype_of
 from qpipe.targets.trial import SAMPLE_PROMPT, Check, Outcome, Trial, failing_as
 
+if TYPE_CHECKING:
+    from qpipe.targets._transformers.image_prompt import ImagePrompt
+
+IMAGE_CHECK = "image prompt"
 MAX_DEVIATION = 0.001
 NOISE_MULTIPLE, LEAST_LIMIT, TIE_SLACK, NEW_TOKENS = 4, 1e-4, 0.02, 12
 
@@ -60,8 +66,11 @@ def verify_build(trial: Trial, loader: Loader) -> Outcome:
     checks, where = [tokenizer_check(trial)], "GPU" if device == "cuda" else "CPU"
     facts: Json = {"device": where.lower(), "ran_on_target_device": where.lower() == trial.device}
     facts["scored_in"] = own_name = "qpipe's torch runtime"
+    notes = list[str]()
+    sees = trial.model.source.tensor_map.towers and trial.model.source.hashes.keys() & PROCESSOR_FILES
+    picture = _image_prompt(trial, notes) if sees else None
     with failing_as("logits", checks, Exception):
-        noise = _in_own_runtime(trial, device, checks, None if unused else loader)
+        noise, noisy_picture = _in_own_runtime(trial, device, checks, None if unused else loader, picture)
         with failing_as("generation" if unused else "outside loader", checks, Exception):
             dtype = _dtype(trial, device, None if unused else loader)
             model = (
@@ -70,12 +79,29 @@ def verify_build(trial: Trial, loader: Loader) -> Outcome:
                 else loader.load(info, form, trial.build, device, dtype)
             )
             if not unused:
-                checks.append(_within_noise("outside loader", trial, logits_of(model, trial.tokens[0]), noise))
+                found = logits_of(model, trial.tokens[0])
+                checks.append(_within_noise("outside loader", trial, trial.expected, found, noise))
+                if picture and noisy_picture is not None:
+                    with failing_as(name := f"outside loader, {IMAGE_CHECK}", checks, Exception):
+                        checks.append(
+                            _within_noise(name, trial, picture.expected, picture.logits_in(model), noisy_picture)
+                        )
             prompt, new = _generated(trial, model)
             del model
             checks.append(_judged(trial, device, prompt, new, noise))
             facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(new)}
-    return Outcome(f"{own_name if unused else loader.name(info)} on {where}", checks, facts)
+    return Outcome(f"{own_name if unused else loader.name(info)} on {where}", checks, facts, notes)
+
+
+def _image_prompt(trial: Trial, notes: list[str]) -> "ImagePrompt | None":
+    from qpipe.solver.calibration.image_samples import cause_of
+    from qpipe.targets._transformers.image_prompt import ImagePrompt
+
+    try:
+        return ImagePrompt(trial)
+    except Exception as error:  # of the source's processor, so the build is not to blame
+        notes.append(f"the vision part is not verified, as no image can be prepared: {cause_of(error)}")
+        return None
 
 
 def _dtype(trial: Trial, device: str, loader: Loader | None) -> torch.dtype:
@@ -84,13 +110,19 @@ def _dtype(trial: Trial, device: str, loader: Loader | None) -> torch.dtype:
     return torch.bfloat16 if device == "cpu" or dtype_of(trial.model.source) == "bfloat16" else torch.float16
 
 
-def _in_own_runtime(trial: Trial, device: str, checks: list[Check], loader: Loader | None) -> Array:
-    """Scores every sample. Returns the first one's logits with the rounding that the last runtime should add."""
+def _in_own_runtime(
+    trial: Trial, device: str, checks: list[Check], loader: Loader | None, picture: "ImagePrompt | None"
+) -> tuple[Array, Array | None]:
+    """Scores every sample. Returns the first one's logits, and the picture's, with the last runtime's rounding."""
     sample, rounds = trial.tokens[0], trial.model.quantizes_activations or trial.model.has_ranges
     model = _loaded(trial, device=device, dtype=torch.float32, round_activations=False)
     checks.append(agreement(trial.expected, logits_of(model, sample), trial.model.info.has_routers))
     if trial.model.info.has_routers:
         checks.append(_weights_check(trial))
+    if picture:
+        with failing_as(IMAGE_CHECK, checks, Exception):
+            check = agreement(picture.expected, picture.logits_in(model), trial.model.info.has_routers)
+            checks.append(replace(check, name=IMAGE_CHECK))
     if rounds:
         del model
         model = _loaded(trial, device=device, dtype=torch.float32)
@@ -98,11 +130,14 @@ def _in_own_runtime(trial: Trial, device: str, checks: list[Check], loader: Load
         trial.score(index, logits_of(model, trial.tokens[index]))
     del model
     dtype = _dtype(trial, device, loader)
-    noisy = logits_of(_loaded(trial, device=device, dtype=dtype, use_triton=False), sample)
+    model = _loaded(trial, device=device, dtype=dtype, use_triton=False)
+    sees = loader and any(own.name == IMAGE_CHECK and own.passed for own in checks)
+    noisy, noisy_picture = logits_of(model, sample), picture.logits_in(model) if picture and sees else None
+    del model
     if device == "cuda":
         found = logits_of(_loaded(trial, device=device, dtype=dtype), sample)
-        checks.append(_within_noise("Triton kernels", trial, found, noisy))
-    return noisy
+        checks.append(_within_noise("Triton kernels", trial, trial.expected, found, noisy))
+    return noisy, noisy_picture
 
 
 def _weights_check(trial: Trial) -> Check:
@@ -119,9 +154,9 @@ def _weights_check(trial: Trial) -> Check:
     return Check("weights", not differing, f"{detail} what was quantized")
 
 
-def _within_noise(name: str, trial: Trial, found: Array, noisy: Array) -> Check:
+def _within_noise(name: str, trial: Trial, expected: Array, found: Array, noisy: Array) -> Check:
     """Two right runs in 16 or 8 bits differ by as much as their rounding, so that sets the limit."""
-    actual, noise = (divergence(trial.expected, own, trial.model.info.has_routers) for own in (found, noisy))
+    actual, noise = (divergence(expected, own, trial.model.info.has_routers) for own in (found, noisy))
     limit = NOISE_MULTIPLE * noise + LEAST_LIMIT
     return Check(name, actual <= limit, f"KL {actual:.2g} to the dequantized model (limit {limit:.2g})")
 

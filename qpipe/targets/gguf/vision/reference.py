@@ -69,7 +69,7 @@ class ImageReference:
         known = {key: value for key, value in settings.items() if hasattr(processor, key)}
         return model_inputs(processor(images, return_tensors="pt", **known))
 
-    def _dequantized(self, name: str, rows: Array | slice) -> Array:
+    def floats(self, name: str, rows: Array | slice) -> Array:
         values = self._model.floats(name, rows)
         if self._kinds.get(name) != "Q8_0":
             return values
@@ -83,7 +83,7 @@ class ImageReference:
         self, tokens: list[int], count: int, departures: tuple[Departure, ...], rounding: Hooks | None = None
     ) -> Array:
         """With `rounding`, which does so in the language model, every matrix's inputs are rounded."""
-        weights = Weights(self._network, self._dequantized)
+        weights = Weights(self._network, self.floats)
         own = _Rounding(weights, rounding, self._kinds) if rounding else StreamedPass(weights)
         return self._logits(own, tokens, count, departures)
 

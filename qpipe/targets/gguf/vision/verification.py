@@ -88,6 +88,7 @@ def _compared(outcome: Outcome, trial: Trial, file: Path, rounding: Hooks) -> Ou
         facts=outcome.facts | {"image_sample": {"prompt": QUESTION, "text": trial.tokenizer.decode(answer.tokens)}},
         notes=outcome.notes + [warning] * bool(departures and check.passed),
         other_kl={"on an image prompt": kl[departures]},
+        with_tower=reference.floats,
     )
 
 
