@@ -17,14 +17,17 @@ from qpipe.errors import REFUSED
 from qpipe.evaluate.images import answer_logits
 from qpipe.evaluate.reference import opened
 from qpipe.model.images import read_samples
+from qpipe.plan.estimates import weights_size
 from qpipe.solver import blocks
 from qpipe.solver.calibration.drawn import drawn_rows
 from qpipe.solver.calibration.image_rows import read_image_rows
 from qpipe.solver.calibration.sources import find_text
 from qpipe.solver.methods import IMAGES_FILE, TOKENS_FILE
 from qpipe.stages.verify import ON_IMAGES
+from qpipe.targets.compressed_tensors.tower import PACKED_TYPES
 from qpipe.targets.image_prompt import draw
 from tests.models import edit_json, edit_tensors
+from tests.packed_builds import tensors_in
 from tests.running import CALIBRATED, RTN, SMALL, W8A8, Build, computed, failed_checks, hashes, plan_of, qpipe, refused
 from tests.test_data import rows
 from tests.test_gguf_vision import CASES
@@ -33,7 +36,12 @@ from tests.zoo import write_tiny
 pytestmark = pytest.mark.filterwarnings("ignore")
 CT = ("target=compressed_tensors", "verify.max_kl=9")
 SQUARE = {"height": 16, "width": 16}
-QWEN = {"image": "<|image_pad|>", "vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"}
+QWEN = (
+    "<|vision_start|><|image_pad|><|vision_end|>",
+    {"image": "<|image_pad|>", "vision_start": "<|vision_start|>", "vision_end": "<|vision_end|>"},
+    {},
+    {"size": {"shortest_edge": 256, "longest_edge": 1024}},
+)
 IDEFICS = (
     "<image>",
     {"image": "<image>", "fake_image": "<fake_token_around_image>", "global_image": "<global-img>"},
@@ -48,17 +56,18 @@ PROCESSORS = {  # an image's place in a prompt, the special tokens, and the sett
         {"size": {"shortest_edge": 16}, "crop_size": SQUARE},
     ),
     "gemma3": ("<boi>", {"boi": "<boi>", "image": "<soft>", "eoi": "<eoi>"}, {"image_seq_length": 4}, {"size": SQUARE}),
-    "qwen3_vl": (
-        "<|vision_start|><|image_pad|><|vision_end|>",
-        QWEN,
-        {},
-        {"size": {"shortest_edge": 256, "longest_edge": 1024}},
-    ),
+    **{kind: QWEN for kind in CASES if kind.startswith("qwen")},
     "mistral3": (
         "[IMG]",
         {"image": "[IMG]", "image_break": "[IMG_BREAK]", "image_end": "[IMG_END]"},
         {"patch_size": 4, "spatial_merge_size": 2},
         {"size": {"longest_edge": 16}},
+    ),
+    "gemma4": (
+        "<|image|>",
+        {role: f"<|{role}|>" for role in ("image", "boi", "eoi", "audio", "boa", "eoa", "video")},
+        {},
+        {"max_soft_tokens": 70},
     ),
     "idefics3": IDEFICS,
     "smolvlm": IDEFICS,
@@ -78,8 +87,9 @@ def chat(*asked, said=SAID):
     return [{"role": "user", "content": list(asked)}, {"role": "assistant", "content": [text(said)]}]
 
 
-def seeing(kind, folder):
-    (place, tokens, settings, sizes), (_, changes, images, _) = PROCESSORS[kind], CASES.get(kind, CASES["idefics3"])
+def seeing(case, folder):
+    kind, changes, images, _ = CASES["smolvlm with a square MLP" if case == "smolvlm" else case]
+    place, tokens, settings, sizes = PROCESSORS[kind]
     source = write_tiny(kind, folder / "m", **changes)
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
     tokenizer.add_special_tokens({"extra_special_tokens": list(tokens.values())})
@@ -209,7 +219,7 @@ def test_a_sample_is_what_transformers_makes_and_computes(kind, tmp_path):
     np.testing.assert_allclose(found, expected[-len(found) :], atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl", "mistral3", "smolvlm"])
+@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3"])
 def test_the_default_has_drawn_pictures(kind, tmp_path):
     build = Build(seeing(kind, tmp_path), *CT, "calib.samples=32", "calib.seq_len=64")
     facts, verdict = json.loads((build.root / "calibrate/calibration.json").read_text()), build.verify()
@@ -217,6 +227,30 @@ def test_the_default_has_drawn_pictures(kind, tmp_path):
     assert 256 <= facts["images"]["tokens"] < 400 and abs(facts["tokens"] - 2048) <= 32
     assert 0 < verdict["other_kl"][ON_IMAGES] == verdict["images"]["kl"]
     assert {"image prompt", "outside loader, image prompt"} < {own["name"] for own in verdict["fidelity"]["checks"]}
+
+
+@pytest.mark.parametrize("case", [*PACKED_TYPES, "gemma3", "llava with SigLIP"])
+def test_a_tower_has_eight_bits_where_transformers_loads_that(case, tmp_path):
+    source = seeing(case, tmp_path)
+    if "SigLIP" in case:
+        edit_json(
+            source / "processor_config.json", num_additional_image_tokens=0, vision_feature_select_strategy="full"
+        )
+        edit_json(source / "preprocessor_config.json", size=SQUARE)
+    build = Build(source, *CT, RTN, "verify.samples=1")
+    verdict, stored = build.verify(), tensors_in(build.folder)
+    packed = [name for name in stored if "vis" in name and name.endswith("weight_packed")]
+    assert bool(packed) == (case in PACKED_TYPES) and failed_checks(verdict) == {} and verdict["notes"] == []
+    assert ("outside loader, image prompt" in str(verdict["fidelity"])) == (case != "qwen3_vl_moe")  # for its experts
+    assert weights_size(build.plan) == pytest.approx(sum(own.nbytes for own in stored.values()), rel=0.01)
+
+
+@pytest.mark.parametrize("words", [W8A8, ("quant=fp8", *CALIBRATED), ("quant.max_size=600kB", *CALIBRATED)])
+def test_that_tower_beside_other_formats(llava, words):
+    build = Build(llava, *CT, *words, "verify.samples=1")
+    verdict = build.verify()
+    assert any("vision" in name and "packed" in name for name in tensors_in(build.folder))
+    assert failed_checks(verdict) == {} and "transformers" in verdict["runtime"]
 
 
 def own_data():

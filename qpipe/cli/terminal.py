@@ -60,7 +60,7 @@ def show_plan(plan: Plan, estimates: Estimates, delivers: bool = True) -> None:
     memory = f"{units.size(max(estimates.memory.values(), default=0))} of {units.size(estimates.free_memory)}"
     disk = f"{units.size(estimates.cache_disk)} of {units.size(estimates.free_disk)}"
     needs = f"about {units.duration(sum(estimates.seconds.values()))}{download}; memory {memory}; disk {disk}"
-    others = (name for name in carried(plan.tensors, plan.target.layout) if name not in info.by_weight)
+    others = (name for name in carried(plan.reading.model, plan.target) if name not in info.by_weight)
     bits = 8 * (estimates.size - plan.vision_size - sum(map(plan.tensors.float_size, others))) / info.parameters
     output = _short(plan.output) if delivers else "not kept"
     print("plan")

@@ -67,7 +67,8 @@ def _unread_by_target(settings: TargetSettings, target: Target) -> list[str]:
 def check_target_settings(settings: TargetSettings, target: Target, findings: Findings) -> None:
     for key in _unread_by_target(settings, target):
         owners = [name for name in target_names() if key in target_class(name).keys]
-        findings.refuse(f"target.{key} cannot apply: it is an option of target={owners[0]}.", f"remove target.{key}.")
+        cause = f"target.{key} cannot apply: it is an option of target={' or '.join(owners)}."
+        findings.refuse(cause, f"remove target.{key}.")
 
 
 def _value(settings: Any, key: str) -> Any:

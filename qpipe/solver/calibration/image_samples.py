@@ -39,9 +39,8 @@ class Preparer:
     def sample(self, row: ImageRow) -> ImageSample:
         text, start = self._rendered(row), self._processor.tokenizer.bos_token
         has_start = bool(start) and text.startswith(start)
-        made = self._processor(
-            text=[text], images=[row.pictures()], add_special_tokens=not has_start, return_tensors="pt"
-        )
+        options = {"add_special_tokens": not has_start, "padding": False, "truncation": False}
+        made = self._processor(text=[text], images=[row.pictures()], return_tensors="pt", **options)
         inputs = {key: own for key, own in made.items() if isinstance(own, Tensor) and key != "attention_mask"}
         tokens = inputs.pop("input_ids")
         if not len(places := torch.nonzero(tokens[0].eq(self._token))):
