@@ -60,6 +60,8 @@ def show_plan(plan: Plan, estimates: Estimates, delivers: bool = True) -> None:
     memory = f"{units.size(max(estimates.memory.values(), default=0))} of {units.size(estimates.free_memory)}"
     disk = f"{units.size(estimates.cache_disk)} of {units.size(estimates.free_disk)}"
     needs = f"about {units.duration(sum(estimates.seconds.values()))}{download}; memory {memory}; disk {disk}"
+    needs += "\n" + ", ".join(f"{stage} {units.duration(spent)}" for stage, spent in estimates.seconds.items())
+    effort = f", at {settings.quant.effort} effort" * (settings.quant.effort != "normal")
     others = (name for name in carried(plan.reading.model, plan.target) if name not in info.by_weight)
     bits = 8 * (estimates.size - plan.vision_size - sum(map(plan.tensors.float_size, others))) / info.parameters
     output = _short(plan.output) if delivers else "not kept"
@@ -67,7 +69,7 @@ def show_plan(plan: Plan, estimates: Estimates, delivers: bool = True) -> None:
     show_table(
         [
             ("model", f"{plan.source.label}{commit}\n{source}"),
-            ("recipe", "\n".join([f"{settings.quant.name} by {plan.method_name}", *_precisions(plan)])),
+            ("recipe", "\n".join([f"{settings.quant.name} by {plan.method_name}{effort}", *_precisions(plan)])),
             ("calibration", _text(plan.calibration) if plan.calibration else "none needed"),
             *_start(plan.calibration),
             ("target", f"{settings.target.name} on {settings.target.device}"),

@@ -80,6 +80,8 @@ class QuantSettings:
     max_kl: float = setting(1.0, "the recipe's own quality limit, used where verify.max_kl is null", low=0)
     solver: SolverSettings = field(default_factory=SolverSettings)
     nncf: NncfSettings = field(default_factory=NncfSettings)
+    effort: str = setting("normal", "the solver's time against its error", choices=("fast", "normal", "high"))
+    max_time: str | None = setting(None, "choose the effort and the samples so that the solver fits this, such as 30m")
 
     @property
     def has_budget(self) -> bool:

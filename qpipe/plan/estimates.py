@@ -9,7 +9,7 @@ from qpipe.plan.budget import carried
 from qpipe.plan.types import Plan, Text
 from qpipe.solver.costs import CLASS_BYTES, TOWERS_AT_ONCE, activation_bytes, pass_cost
 from qpipe.solver.methods import Cost
-from qpipe.support import machine
+from qpipe.support.speed import flops_a_thread
 
 _HASHED_A_SECOND = 8e8  # bytes a thread
 _WRITTEN_A_SECOND = 2.5e8  # written and hashed
@@ -44,13 +44,13 @@ def _encoding_cost(plan: Plan, text: Text | None) -> Cost:
         min(plan.threads, TOWERS_AT_ONCE),
     )
     tokens = text.images * _IMAGE_TOKENS if text.images else text.image_share * text.tokens
-    seconds = 2 * tower * tokens * _PATCHES / _IMAGE_TOKENS / (machine.flops_a_thread() * at_once)
+    seconds = 2 * tower * tokens * _PATCHES / _IMAGE_TOKENS / (flops_a_thread() * at_once)
     return Cost(5 + seconds, CLASS_BYTES + at_once * min(_ENCODING_BYTES, 10 * tower))
 
 
 def stage_costs(plan: Plan) -> dict[str, Cost]:
     info, quant, size, timing = plan.info, plan.settings.quant, weights_size(plan), plan.settings.benchmark
-    a_token = 2 * info.active_parameters / (machine.flops_a_thread() * plan.threads)  # seconds in a prompt
+    a_token = 2 * info.active_parameters / (flops_a_thread() * plan.threads)  # seconds in a prompt
     decoding = size * info.active_parameters / info.parameters / 1.3e10  # seconds a generated token: memory bound
     scoring, blocks = plan.scoring, len(info.blocks)
     calibrate, tokens = Cost(0.5, 0.1e9), plan.calibration.tokens if plan.calibration else 0

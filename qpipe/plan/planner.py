@@ -14,6 +14,7 @@ from qpipe.errors import Findings, Refusal
 from qpipe.formats import Format
 from qpipe.plan import texts
 from qpipe.plan.budget import plan_budget
+from qpipe.plan.effort import note_long_run, within_time
 from qpipe.plan.formats import assign_formats, split_ends
 from qpipe.plan.leftovers import note_leftovers
 from qpipe.plan.output import check_output, check_writable, output_folder
@@ -78,7 +79,8 @@ def _plan(settings: Settings, mappings: Sequence[Mapping], delivers: bool, runs_
     solver, formats, unused = None, dict[str, Format](), dict[str, Format]()
     check_recipe(quant, findings)
     if info:
-        settings = replace(settings, quant=(quant := within_reach(quant, info, findings)))
+        settings = within_time(replace(settings, quant=within_reach(quant, info, findings)), info, findings)
+        quant = settings.quant
         tensors, layout = reading.model.tensors if reading else None, target.layout if target else None
         with findings.collect():
             formats = assign_formats(info, tensors, quant, layout, findings)
@@ -101,7 +103,7 @@ def _plan(settings: Settings, mappings: Sequence[Mapping], delivers: bool, runs_
         if settings.calib != CalibSettings():
             findings.note(f"the calib settings are not read: {solver[0]} needs no data for this recipe.")
     elif (text := attempt(lambda: texts.check_text("calib.source", settings.calib, "calibration", findings))) and info:
-        calibration_plan = texts.calibration_text(text, settings.calib, info, findings)
+        calibration_plan = texts.calibration_text(text, settings, info, findings)
     scoring = attempt(lambda: texts.check_text("verify.source", settings.verify, "scoring", findings))
     if info and "benchmark" in (settings.stages or STAGES):
         texts.check_timed_length(settings.benchmark, info, findings)
@@ -132,6 +134,7 @@ def _plan(settings: Settings, mappings: Sequence[Mapping], delivers: bool, runs_
     plan = Plan(settings, source, reading, mappings, target, *solver, formats, *texts_planned, output, threads, budget)
     plan = replace(plan, unused_formats=unused)
     estimates = check_resources(plan, findings if runs_here else Findings(), delivers)
+    note_long_run(settings, plan.info, estimates.seconds, findings)
     findings.raise_problems()
     return replace(plan, notes=tuple(findings.notes)), estimates
 

@@ -10,6 +10,7 @@ from qpipe.formats import PER_ROW
 from qpipe.model.info import ModelInfo
 from qpipe.plan.mixes import check_mix
 from qpipe.solver.methods import Method, Needs, load_method, method_modules
+from qpipe.support import units
 from qpipe.targets import load_target, target_class, target_names
 from qpipe.targets.base import Target
 
@@ -21,7 +22,7 @@ _LARGEST_SOLVED = 1e9  # weights in a block: past it the solver needs tens of GB
 _FOR_SOLVERS = "it is for quant.method=corrected, gptq and awq"
 
 
-def _method_name(quant: QuantSettings) -> str:
+def method_name(quant: QuantSettings) -> str:
     if quant.method != "auto":
         return quant.method
     if quant.activation_bits or (quant.block and quant.imatrix):
@@ -34,6 +35,7 @@ def _method_name(quant: QuantSettings) -> str:
 def within_reach(quant: QuantSettings, info: ModelInfo, findings: Findings) -> QuantSettings:
     """By the shapes alone, so that every machine makes the same build."""
     is_default = quant.method == "auto" and quant.solver == SolverSettings() and not (quant.has_budget or quant.imatrix)
+    is_default &= quant.effort == "normal" and quant.max_time is None
     if not (quant.block and is_default and info.block_parameters > _LARGEST_SOLVED and not info.num_experts):
         return quant
     findings.note(
@@ -44,7 +46,7 @@ def within_reach(quant: QuantSettings, info: ModelInfo, findings: Findings) -> Q
 
 
 def choose_method(quant: QuantSettings, target: Target) -> tuple[str, Method]:
-    modules, name = method_modules() | target.methods, _method_name(quant)
+    modules, name = method_modules() | target.methods, method_name(quant)
     if name == "imatrix" and name not in modules:
         raise refusal("quant.method=imatrix is for GGUF's block types.", "set target=gguf, with such a recipe.")
     if name not in modules:
@@ -80,11 +82,11 @@ def _unread(quant: QuantSettings) -> dict[str, str]:
     reasons: dict[str, str] = {}
     if quant.method != "nncf":
         reasons |= dict.fromkeys(_NNCF_KEYS, "it is an option of quant.method=nncf")
-    if _method_name(quant) not in SOLVERS:
-        reasons |= dict.fromkeys((*_SOLVER_KEYS, *_BUDGET_KEYS), _FOR_SOLVERS)
+    if method_name(quant) not in SOLVERS:
+        reasons |= dict.fromkeys((*_SOLVER_KEYS, *_BUDGET_KEYS, "effort", "max_time"), _FOR_SOLVERS)
     elif quant.has_budget:
         reasons |= dict.fromkeys(("ratio", "all_layers"), "a budget chooses every layer's precision")
-    if _method_name(quant) != "imatrix":
+    if method_name(quant) != "imatrix":
         reasons["imatrix"] = "it is for quant.method=imatrix, with a recipe of GGUF's block types"
     if quant.block:
         keys: tuple[str, ...] = ("symmetric", "group_size", "ratio", "all_layers", *_NNCF_KEYS)
@@ -127,6 +129,10 @@ def check_recipe(quant: QuantSettings, findings: Findings) -> None:
         findings.refuse("8-bit activations need symmetric 8-bit weights.", "set quant.bits=8 quant.symmetric=true.")
     if quant.bits_per_weight is not None and quant.max_size is not None:
         findings.refuse("quant.bits_per_weight and quant.max_size are two budgets.", "remove one of them.")
+    if quant.max_time is not None and not units.parse_duration(quant.max_time):
+        findings.refuse(f"quant.max_time={quant.max_time} is no duration.", "write it as in 90s, 30m or 1h30m.")
+    if quant.max_time is not None and quant.effort != "normal":
+        findings.refuse("quant.max_time chooses quant.effort, which is set too.", "remove one of them.")
     if quant.group_size == 0:
         findings.refuse("quant.group_size=0 is no size.", "set a positive size, or -1 for one scale a row.")
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from importlib.metadata import version
 
 from qpipe.checkpoint.source import Source
-from qpipe.config.schema import BenchmarkSettings, CalibSettings, VerifySettings
+from qpipe.config.schema import BenchmarkSettings, CalibSettings, Settings, VerifySettings
 from qpipe.errors import Findings, Problem, QpipeError, Refusal, refusal
 from qpipe.model.info import ModelInfo
 from qpipe.plan.types import Text
@@ -70,11 +70,19 @@ def previewed(text: Text, use: Use, source: Source, findings: Findings) -> Text:
     return replace(text, start=answer["text"], image_share=answer["image_share"])
 
 
-def calibration_text(text: TextSource, calib: CalibSettings, info: ModelInfo, findings: Findings) -> Text:
-    """Wider layers have more to estimate: 16 tokens a hidden channel, from 16,384 to 65,536."""
-    length = _length("calib", calib.seq_len, info, findings)
-    tokens = min(max(16 * info.hidden_size, 16_384), 65_536)
-    return Text(text, calib.samples or max(tokens // length, 1), length)
+def calibration_size(settings: Settings, info: ModelInfo) -> tuple[int, int]:
+    """The samples and their length. Wider layers have more to estimate: 16 tokens a hidden channel, within bounds."""
+    calib, effort = settings.calib, settings.quant.effort
+    normal = min(max(16 * info.hidden_size, 16_384), 65_536)
+    high = 65_536 if calib.source == "default" else min(4 * normal, 131_072)  # the corpus has little more
+    tokens, usual = {"fast": (3072, 256), "normal": (normal, DEFAULT_LENGTH), "high": (high, DEFAULT_LENGTH)}[effort]
+    length = calib.seq_len or min(usual, info.max_positions)
+    return calib.samples or max(tokens // length, 1), length
+
+
+def calibration_text(text: TextSource, settings: Settings, info: ModelInfo, findings: Findings) -> Text:
+    _length("calib", settings.calib.seq_len, info, findings)
+    return Text(text, *calibration_size(settings, info))
 
 
 def scoring_text(text: TextSource, verify: VerifySettings, info: ModelInfo, findings: Findings) -> Text:

@@ -3,7 +3,7 @@
 from qpipe.model.info import Linear, ModelInfo
 from qpipe.solver.methods import Cost
 from qpipe.solver.techniques import Techniques
-from qpipe.support import machine
+from qpipe.support.speed import flops_a_thread
 
 ACTIVATION_BYTES = 3 * 2**29  # what waiting lanes hold past this is in files
 CLASS_BYTES = 0.7e9  # torch, and a model's class
@@ -27,7 +27,7 @@ def pass_cost(info: ModelInfo, tokens: float, threads: int) -> Cost:
         + threads * 8192 * info.widest_input
     )
     disk = max(activations - ACTIVATION_BYTES, 0) + 8 * tokens * info.hidden_size
-    return Cost(8 + 2.4 * tokens * info.active_parameters / (machine.flops_a_thread() * threads), memory, disk=disk)
+    return Cost(8 + 2.4 * tokens * info.active_parameters / (flops_a_thread() * threads), memory, disk=disk)
 
 
 def solver_cost(info: ModelInfo, use: Techniques, tokens: int, threads: int, gpu: bool, budget: bool) -> Cost:
@@ -55,4 +55,4 @@ def solver_cost(info: ModelInfo, use: Techniques, tokens: int, threads: int, gpu
         + codes
         + max(matrices, 4 * info.group_parameters, budget * SENSITIVITY_WEIGHT_BYTES * (codes > 2**26))
     )
-    return Cost(12 + flops / (machine.flops_a_thread() * threads) + loops, memory, disk=disk)
+    return Cost(12 + flops / (flops_a_thread() * threads) + loops, memory, disk=disk)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qpipe.formats import Quantized
 from qpipe.solver import conditions
-from qpipe.solver.cholesky import act_order, diagonal_factor, factorize
+from qpipe.solver.cholesky import Factor, act_order, diagonal_factor, factorize
 from qpipe.solver.compensation import Schedule
 from qpipe.solver.hessians import Hessians, Statistics, nothing_seen
 from qpipe.solver.matrix import Matrix
@@ -45,12 +45,13 @@ class _Settings:
     scales: Tensor | None
     wins: list[bool]  # for each matrix, whether those beat plain rounding
     singular: bool
+    factor: Factor | None  # without the held-out tokens; kept only if it is the final one
 
 
 def solve(
     matrices: Sequence[Matrix], seen: Statistics, fold: Scalable | None, use: Techniques, workers: Workers
 ) -> Solution:
-    """The matrices share a format. `seen` is used up: after the trials, the held-out tokens join the rest."""
+    """The matrices share a format. `seen` is used up: after any trials, the held-out tokens join the rest."""
     width, met = len(seen.fit.hessian), list[str]()
     if not (seen.tokens and seen.fit.is_usable and seen.held.is_usable):
         seen, fold, met = nothing_seen(width, workers.device), None, ["overflow" if seen.tokens else "unreached"]
@@ -60,16 +61,18 @@ def solve(
     chosen = _choose(matrices, seen, order, fold if use.balance else None, use, workers)
     met += conditions.of_inputs(seen) + (["singular"] if chosen.singular else [])
 
-    seen.fit.absorb(seen.held)
+    clever, is_tried = chosen.factor, bool(seen.held.hessian.diagonal().any())
+    if use.trials:
+        seen.fit.absorb(seen.held)
+        clever = factorize(seen.fit.hessian, order, chosen.damping, workers) if chosen.damping else None
     channels = chosen.scales[fold.sources].to(workers.device) if fold and chosen.scales is not None else None
     simple = diagonal_factor(seen.fit.hessian, order, PLAIN_DAMPING)
-    clever = factorize(seen.fit.hessian, order, chosen.damping, workers) if chosen.damping else None
     schedules = [Schedule(factor, group, channels) for factor in (simple, clever or simple)]
     solution = Solution(scales=chosen.scales)
     for matrix, wins in zip(matrices, chosen.wins, strict=True):
         compensated = wins and clever is not None
         weight, error, own = _quantize(matrix, schedules[compensated], seen.fit, use.search, workers)
-        own += ["plainer_won"] if use.feedback and not compensated and seen.held.hessian.diagonal().any() else []
+        own += ["plainer_won"] if use.feedback and not compensated and is_tried else []
         facts = {"damping": chosen.damping if compensated else None, "balanced": channels is not None, "met": met + own}
         solution.weights.append(weight)
         solution.facts.append({"error": error, **facts})
@@ -89,9 +92,10 @@ def _choose(
     best, damping, singular = diagonal_factor(hessian, order, PLAIN_DAMPING), None, False
     errors = trial.rounding_errors()
     plain = lowest = trial.losses(errors)
-    for candidate in DAMPINGS if use.feedback else ():
+    dampings = DAMPINGS if use.trials else DAMPINGS[1:2] if seen.tokens >= 4 * len(hessian) else DAMPINGS[2:]
+    for candidate in dampings if use.feedback else ():
         factor = factorize(hessian, order, candidate, workers)
-        singular |= candidate == DAMPINGS[0] and conditions.is_singular(hessian, factor, candidate)
+        singular |= candidate == dampings[0] and conditions.is_singular(hessian, factor, candidate)
         if factor and sum(found := trial.expected(factor, errors)) < sum(lowest):
             best, lowest, damping = factor, found, candidate
         elif damping:  # past the best one
@@ -107,7 +111,8 @@ def _choose(
         if sum(trial.expected(best, errors)) < sum(lowest):
             scales, channels, plain = tried, spread, trial.losses(errors)
     found = trial.compensated(Schedule(best, group, channels)) if damping else plain
-    return _Settings(damping, scales, [after < before for before, after in zip(plain, found, strict=True)], singular)
+    wins = [after < before for before, after in zip(plain, found, strict=True)]
+    return _Settings(damping, scales, wins, singular, best if damping and not use.trials else None)
 
 
 def _quantize(

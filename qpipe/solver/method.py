@@ -25,7 +25,9 @@ class Solver:
 
     def _techniques(self, quant: QuantSettings) -> Techniques:
         asked = {key: value for key, value in asdict(quant.solver).items() if key != "device" and value is not None}
-        use = replace(self.defaults, **asked)
+        by_effort = {"fast": 0, "normal": self.defaults.correction, "high": float(self.defaults.correction > 0)}
+        use = replace(self.defaults, correction=by_effort[quant.effort], trials=quant.effort != "fast")
+        use = replace(use, **asked)
         use = replace(use, search=False, balance=False) if quant.fp8 else use
         return replace(use, correction=float(use.correction) if use.feedback else 0.0)
 
@@ -55,10 +57,7 @@ class Solver:
         return "tokens"
 
     def cost(self, info: ModelInfo, quant: QuantSettings, tokens: int, threads: int) -> Cost:
-        cost = solver_cost(info, self._techniques(quant), tokens, threads, bool(_gpu(quant)), quant.has_budget)
-        if cost.seconds < 1800:
-            return cost
-        return replace(cost, note="the solver is quicker with fewer calib.samples; quant.method=rtn needs no data.")
+        return solver_cost(info, self._techniques(quant), tokens, threads, bool(_gpu(quant)), quant.has_budget)
 
     def run(self, task: Task) -> None:
         from qpipe.solver.driver import run_solver

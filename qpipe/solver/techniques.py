@@ -10,3 +10,4 @@ class Techniques:
     search: bool  # scale search: each group tries several
     balance: bool  # activation-aware scaling (AWQ, Lin 2023), folded into the producer
     weighting: bool  # tokens with huge activations count for less
+    trials: bool = True  # several dampings are tried, and the held-out tokens then join the rest

@@ -55,12 +55,6 @@ def peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def flops_a_thread() -> float:
-    """In large float32 matrix products, roughly."""
-    info = Path("/proc/cpuinfo")
-    return 1.0e11 if info.exists() and "avx512f" in info.read_text("utf-8") else 5.5e10
-
-
 def saturates_int8() -> bool:
     """Whether this is an x86 CPU without VNNI, which adds pairs of 8-bit products in 16 bits."""
     info = Path("/proc/cpuinfo")
