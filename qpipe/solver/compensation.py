@@ -14,6 +14,7 @@ from qpipe.solver.workers import chunks, product
 
 WIDEST_SEARCH = 128  # a wider group's scale is chosen before its feedback is known
 _SPAN = 64
+_BATCH = 512  # columns that take the earlier ones' errors in one product: a span alone is too narrow to be fast
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,7 @@ class Schedule:
         weights = weights.index_select(1, order)
         shift = None if drift is None or lower is None else self._factor.whiten(drift.index_select(1, order))
         codes, errors, fits, loss = torch.empty_like(weights), torch.empty_like(weights), [], weights.new_zeros(())
+        batch = slice(len(order), len(order))
         for start, spans in self._groups.items():
             own = shared[:, start // self._group]
             if len(spans) > 1:
@@ -74,11 +76,17 @@ class Schedule:
                     fmt.fit(weights[:, whole] * self._channels[whole], None, self._importance[whole], own, search)
                 )
             for span in spans:
-                columns, done = span.columns, slice(span.columns.stop, None)
+                columns = span.columns
                 wanted = weights[:, columns] * self._channels[columns]
                 if lower is not None and span.inverse is not None:
+                    if columns.start < batch.start:
+                        batch = slice(max(columns.stop - _BATCH, 0), columns.stop)
+                        from_earlier = product(errors[:, batch.stop :], lower[batch.stop :, batch])
+                        from_earlier += 0 if shift is None else shift[:, batch]
+                    done = slice(columns.stop, batch.stop)
                     owed = product(errors[:, done], lower[done, columns])
-                    wanted += product(owed if shift is None else owed + shift[:, columns], span.inverse)
+                    owed += from_earlier[:, columns.start - batch.start : columns.stop - batch.start]
+                    wanted += product(owed, span.inverse)
                 if len(spans) == 1:
                     fits.append(fmt.fit(wanted, span.feedback, span.importance, own, search))
                 codes[:, columns], values, losses = fmt.round(wanted, span.feedback, span.importance, fits[-1])

@@ -10,11 +10,27 @@ CLASS_BYTES = 0.7e9  # torch, and a model's class
 SENSITIVITY_TOKENS, SENSITIVITY_WEIGHT_BYTES = 4096, 2**30
 TOWERS_AT_ONCE = 4  # images that a vision part encodes side by side, each on one thread
 _GPU_FLOPS = 2e13
+# Fitted to SmolLM2-135M and Mistral-7B's shape, in the flops of large products that take as long.
+_EFFICIENCY = 0.78  # of the solver's products
+_A_VALUE, _A_WEIGHT, _A_SEARCH, _A_COLUMN = 400, 5000, 2400, 2.5e6  # an activation, a weight, and a layer's input
+_ATTENDED = 512  # tokens in a sample, about
+_START = 10  # seconds
 
 
 def activation_bytes(info: ModelInfo, tokens: float) -> float:
     """The most that lanes hold while they wait: the stream, its copies, and the widest layer's inputs."""
     return 4 * tokens * (6 * info.hidden_size + info.widest_input)
+
+
+def _forward_flops(info: ModelInfo) -> float:
+    """Of one token in the blocks."""
+    weights = sum(own.count * info.share_of_tokens(own) for block in info.by_block for own in block)
+    others = 4 * _ATTENDED * info.hidden_size + _A_VALUE * activation_bytes(info, 1) / 4
+    return 2 * weights + others * len(info.blocks)
+
+
+def _seconds(flops: float, threads: int) -> float:
+    return _START + flops / (_EFFICIENCY * flops_a_thread() * threads**0.93)
 
 
 def pass_cost(info: ModelInfo, tokens: float, threads: int) -> Cost:
@@ -27,7 +43,7 @@ def pass_cost(info: ModelInfo, tokens: float, threads: int) -> Cost:
         + threads * 8192 * info.widest_input
     )
     disk = max(activations - ACTIVATION_BYTES, 0) + 8 * tokens * info.hidden_size
-    return Cost(8 + 2.4 * tokens * info.active_parameters / (flops_a_thread() * threads), memory, disk=disk)
+    return Cost(_seconds(tokens * _forward_flops(info), threads), memory, disk=disk)
 
 
 def solver_cost(info: ModelInfo, use: Techniques, tokens: int, threads: int, gpu: bool, budget: bool) -> Cost:
@@ -37,10 +53,12 @@ def solver_cost(info: ModelInfo, use: Techniques, tokens: int, threads: int, gpu
     def solving(group: list[Linear]) -> float:
         outputs, inputs, share = sum(own.shape[0] for own in group), group[0].shape[1], info.share_of_tokens(group[0])
         hessians = share * tokens * inputs * (inputs + 256) + (share == 1) * 2 * followed * inputs * hidden
-        return hessians + inputs**2 * (use.feedback * (inputs + outputs) + bool(followed) * 4 * outputs)
+        factors = (4 if use.trials else 1) * inputs / 3 + outputs * (1 + 2 * (share == 1) * bool(followed))
+        loops = outputs * inputs * (_A_WEIGHT + use.search * _A_SEARCH) + _A_COLUMN * inputs * len(group)
+        return hessians + use.feedback * inputs**2 * factors + (not gpu) * loops
 
-    active = sum(own.count * info.share_of_tokens(own) for group in groups for own in group)
-    flops = 2 * active * (tokens + followed) + sum(map(solving, [*groups, [info.head]]))
+    flops = (tokens + followed) * _forward_flops(info) + sum(map(solving, [*groups, [info.head]]))
+    flops += (not info.tied) * info.embedding.count * _A_WEIGHT
     flops += budget * 8 * info.active_parameters * min(tokens, SENSITIVITY_TOKENS)
     lanes = pass_cost(info, tokens + followed, threads)
     disk = lanes.disk + budget * 4 * min(tokens, SENSITIVITY_TOKENS) * hidden * blocks
@@ -48,11 +66,10 @@ def solver_cost(info: ModelInfo, use: Techniques, tokens: int, threads: int, gpu
     if gpu:
         seconds = 15 + flops / _GPU_FLOPS + info.parameters * 1.5e-8 + blocks * hidden * 1e-3
         return Cost(seconds, 3e9 + 8 * info.group_parameters + codes, disk=disk)
-    loops = info.parameters * (1.0e-7 if use.search else 6e-8) / threads + blocks * hidden * 5e-4
     matrices = 4 * widest * ((4 if use.feedback else 2) * widest + (2 * hidden if followed else 0))
     memory = (
         lanes.memory
         + codes
         + max(matrices, 4 * info.group_parameters, budget * SENSITIVITY_WEIGHT_BYTES * (codes > 2**26))
     )
-    return Cost(12 + flops / (flops_a_thread() * threads) + loops, memory, disk=disk)
+    return Cost(_seconds(flops, threads), memory, disk=disk)
