@@ -179,5 +179,5 @@ def test_phi3_vision(tmp_path):
     own = {"embd_layer": {"embedding_cls": "image"}, "auto_map": {"AutoModelForCausalLM": "remote.Model"}}
     edit_json(folder / "config.json", model_type="phi3_v", rope_parameters=None, rope_scaling=older, **own)
     edit_tensors(folder, lambda tensors: tensors.update({"model.vision_embed_tokens.glb_GN": torch.ones(1, 1, 8)}))
-    assert "model.vision_embed_tokens.glb_GN" in refused(folder)
+    assert "model.vision_embed_tokens.glb_GN" in refused(folder, "target=tensorrt_llm")
     assert not failed_checks(assert_reads_as(folder, logits_of(model, TOKENS), "model.text_only=true").verify())

@@ -40,8 +40,8 @@ def _by_target(mapping: Mapping, jobs: dict[str, list[Settings]]) -> dict[str, S
 
 
 def _support(mapping: Mapping, info: Callable[[], ModelInfo], jobs: list[Settings]) -> Support:
+    layout = target_class(jobs[0].target.format).layout
     if mapping.wraps:
-        layout = target_class(jobs[0].target.format).layout
         cut = [
             own
             for own in mapping.model_types
@@ -49,7 +49,8 @@ def _support(mapping: Mapping, info: Callable[[], ModelInfo], jobs: list[Setting
         ]
         which = f"{', '.join(cut)}: " if len(cut) < len(mapping.model_types) else ""
         return Support([], [f"{which}text-only, with model.text_only=true."] if cut else [])
-    recipes, remarks = [], ["text-only, with model.text_only=true."] if mapping.names and mapping.names.vision else []
+    is_cut = mapping.names and mapping.names.vision and layout.vision_types.isdisjoint(mapping.model_types)
+    recipes, remarks = [], ["text-only, with model.text_only=true."] if is_cut else []
     for settings in jobs:
         own, general, quant = Findings(), Findings(), settings.quant
         with own.collect():

@@ -74,9 +74,7 @@ class Reader:
         if (reading := attempt.reading) is None or not reading.model.tensors.vision:
             return attempt
         if settings.model.text_only or str(self._config.get("model_type")) not in vision_types:
-            check_vision(
-                reading.model.tensors, settings, self._config.get("model_type"), vision_types, attempt.findings
-            )
+            check_vision(reading.model.tensors, settings, self._config.get("model_type"), attempt.findings)
             return attempt
         with attempt.findings.collect():
             model = with_vision(reading.model, self._config, self._source, self._adapter, attempt.findings)

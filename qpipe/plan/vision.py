@@ -1,6 +1,5 @@
 """A vision part, for a target that does not run the model's class: written apart, or left out."""
 
-from collections.abc import Collection
 from dataclasses import replace
 
 from qpipe.checkpoint.lora import Adapter
@@ -12,6 +11,7 @@ from qpipe.model.source import Description
 from qpipe.model.tensors import TensorMap, View, is_float
 from qpipe.support import units
 from qpipe.support.files import Json, read_json
+from qpipe.targets import target_class
 from qpipe.targets.base import TEXT_ONLY
 
 
@@ -20,17 +20,15 @@ def _listed(tensors: TensorMap, names: list[str] | tuple[str, ...], kind: str) -
     return f"{len(names)} {kind} tensors ({size}: {some_of(names, 1)})"
 
 
-def check_vision(
-    tensors: TensorMap, settings: Settings, kind: object, taken: Collection[str], findings: Findings
-) -> None:
-    """Of a part that the build leaves out. `taken` are the types whose part the target does write."""
+def check_vision(tensors: TensorMap, settings: Settings, kind: object, findings: Findings) -> None:
+    """Of a part that the build leaves out."""
     part = _listed(tensors, tensors.vision, "vision")
     if settings.model.text_only:
         findings.note(f"the build is text-only: it leaves out {part}.")
         return
     cause = f"the build would be text-only: target={settings.target.name} has no place for the {part}."
-    others = f" It has no projector for {kind}, only for {', '.join(sorted(taken))}." if taken else ""
-    findings.refuse(cause + others, TEXT_ONLY)
+    reason = target_class(settings.target.format).layout.why_no_vision(str(kind))
+    findings.refuse(f"{cause} {reason}".strip(), TEXT_ONLY)
 
 
 def with_vision(

@@ -38,6 +38,11 @@ class Layout(ABC):
     experts_alike = False  # a budget gives all the model's experts one format
     multiples = (1, 1)  # of a quantized layer's outputs and inputs
 
+    def why_no_vision(self, kind: str) -> str:
+        """For a type that is not among `vision_types`."""
+        listed = ", ".join(sorted(self.vision_types))
+        return f"It has no projector for {kind}, only for {listed}." if listed else ""
+
     def runs_of_inputs(self, info: ModelInfo) -> dict[str, int]:
         """By layer, where the file has its inputs in another order: how many stay together."""
         return {}

@@ -10,7 +10,7 @@ from qpipe.model.info import ModelInfo
 from qpipe.model.mixing import Mixing
 from qpipe.support import machine
 from qpipe.targets.base import ANY_TYPE, Layout, check_device, refuse_gpu_recipes
-from qpipe.targets.openvino.vision import MARKERS
+from qpipe.targets.openvino.vision import MARKERS, UNWRITTEN
 
 DEVICES = ("cpu", "gpu", "npu")
 SMALLEST_GROUP = 4  # the CPU plugin widens smaller groups to floats when it loads the model
@@ -102,6 +102,11 @@ class OpenVinoLayout(Layout):
 
     surveyed_types = frozenset([ANY_TYPE])
     vision_types = frozenset(MARKERS)
+
+    def why_no_vision(self, kind: str) -> str:
+        if kind in UNWRITTEN:
+            return super().why_no_vision(kind)
+        return f"GenAI's VLMPipeline has no type {kind}. qpipe writes the vision part of {', '.join(sorted(MARKERS))}."
 
     def other_bytes(self, info: ModelInfo, side_files: list[Path]) -> int:
         """The side files; the converted tokenizer and detokenizer, at about 50 bytes a token; and the graph's XML."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import openvino as ov
 from openvino import opset13 as ops
 
 from qpipe.formats import Quantized
@@ -15,7 +16,7 @@ from qpipe.targets.openvino.constants import Node, floats, ints
 from qpipe.targets.openvino.experts import Routing
 from qpipe.targets.openvino.layers import Layers
 from qpipe.targets.openvino.rotary import Rotary
-from qpipe.targets.openvino.state import State
+from qpipe.targets.openvino.state import State, embedded_inputs, named_input, stateless
 
 _ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
     "silu": ops.swish,
@@ -28,12 +29,13 @@ _ACTIVATIONS: dict[str, Callable[[Node], Node]] = {
 class Decoder:
     """`model` is the graph. It reads the mapped files through this object, which must outlive it."""
 
-    def __init__(self, tensors: QuantizedModel, stacks_experts: bool = True) -> None:
+    def __init__(self, tensors: QuantizedModel, stacks_experts: bool = True, takes_ids: bool = True) -> None:
         self._tensors, self._layers, spec = tensors, Layers(tensors, stacks_experts), tensors.spec
-        self._state, slopes = State(), alibi_slopes(spec.num_heads) * spec.alibi_scale
+        self._state = State(None if takes_ids else embedded_inputs(spec.hidden_size))
+        slopes = alibi_slopes(spec.num_heads) * spec.alibi_scale
         self._attention = Attention(self._state, slopes if spec.positions == "alibi" else None)
         self._rotary = Rotary(spec, self._state.positions)
-        hidden = self._enter()
+        hidden = self._enter(self._embedded(self._state.tokens) if takes_ids else self._state.tokens)
         for index in range(spec.num_layers):
             modules = spec.block(index)
             for step in spec.steps(index):
@@ -53,20 +55,26 @@ class Decoder:
     def angle_products(self) -> list[str]:
         return self._rotary.angle_products
 
-    def _enter(self) -> Node:
+    def embeddings(self) -> ov.Model:
+        """The graph that comes before one that takes no ids."""
+        ids = named_input("input", ov.Type.i64, [-1, -1])
+        return stateless({"inputs_embeds": self._embedded(ids).output(0)}, [ids])
+
+    def _rows(self, module: Module, numbers: Node) -> Node:
+        found = self._layers.rows(module.weight, numbers)
+        found.set_friendly_name(module.name)
+        return found
+
+    def _embedded(self, ids: Node) -> Node:
+        spec = self._tensors.spec
+        rows = self._rows(spec.embedding, ids)
+        return rows if spec.embedding_scale == 1 else ops.multiply(rows, floats(spec.embedding_scale, 3))
+
+    def _enter(self, hidden: Node) -> Node:
         spec, ends = self._tensors.spec, self._tensors.spec.ends
-
-        def rows(module: Module, numbers: Node) -> Node:
-            found = self._layers.rows(module.weight, numbers)
-            found.set_friendly_name(module.name)
-            return found
-
-        hidden = rows(spec.embedding, self._state.tokens)
-        if spec.embedding_scale != 1:
-            hidden = ops.multiply(hidden, floats(spec.embedding_scale, 3))
         if "positions" in ends:
             positions = ops.add(self._state.positions, ints(spec.position_offset))
-            hidden = ops.add(hidden, rows(ends["positions"], positions))
+            hidden = ops.add(hidden, self._rows(ends["positions"], positions))
         return self._norm(ends.get("embedding_norm"), hidden)
 
     def _branch(self, index: int, branch: Branch, normed: Node) -> Node:

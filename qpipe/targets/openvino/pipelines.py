@@ -6,8 +6,9 @@ from typing import Any
 import openvino as ov
 import openvino_genai as genai
 
-from qpipe.support.files import Json
+from qpipe.support.files import Json, read_json
 from qpipe.targets.openvino import MODEL_FILE, NOT_PAGED, SCAN, graph_file
+from qpipe.targets.openvino.vision import has_sdpa_mode
 
 MODES = ("sdpa", "paged")
 # By default the CPU plugin computes in BF16 where it can, and rounds activations and the KV cache to 8 bits.
@@ -23,7 +24,13 @@ def present_device(device: str) -> str:
 def modes_of(build: Path, device: str) -> tuple[str, ...]:
     graph = graph_file(build).read_bytes()
     can_page = device != "NPU" and b'"ScaledDotProductAttention"' in graph and f'"{NOT_PAGED}"'.encode() not in graph
+    if can_page and not (build / MODEL_FILE).is_file() and not has_sdpa_mode(_type_of(build)):
+        return MODES[1:]
     return MODES if can_page else MODES[:1]
+
+
+def _type_of(build: Path) -> str:
+    return read_json(build / "config.json")["model_type"]
 
 
 def open_pipeline(build: Path, mode: str, device: str, threads: int, properties: Json | None = None) -> Any:

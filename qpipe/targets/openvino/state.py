@@ -19,6 +19,12 @@ def named_input(name: str, kind: ov.Type, shape: list[int]) -> Node:
     return node
 
 
+def embedded_inputs(width: int) -> dict[str, Node]:
+    """For a `State` whose tokens come as vectors."""
+    kinds = {"inputs_embeds": (ov.Type.f32, [-1, -1, width]), "position_ids": (ov.Type.i64, [-1, -1])}
+    return {name: named_input(name, *kind) for name, kind in kinds.items()}
+
+
 class State:
     """`given` are the inputs that the model's own code reads: the tokens, their positions, and any for images."""
 
@@ -55,6 +61,14 @@ class State:
         model = ov.Model([ops.result(logits)], self._sinks, inputs, "decoder")
         name_nodes(model)
         return model
+
+
+def stateless(outputs: dict[str, Node], inputs: list[Node]) -> ov.Model:
+    for name, output in outputs.items():
+        output.set_names({name})
+    model = ov.Model(list(outputs.values()), inputs, "encoder")
+    name_nodes(model)
+    return model
 
 
 def name_nodes(model: ov.Model) -> None:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import numpy as np
-import openvino as ov
 from openvino import opset13 as ops
 
 from qpipe.model import operations as kinds
@@ -17,7 +16,7 @@ from qpipe.targets.openvino.experts import Routing
 from qpipe.targets.openvino.glue import Glue, type_of
 from qpipe.targets.openvino.layers import Layers
 from qpipe.targets.openvino.recurrence import Recurrence
-from qpipe.targets.openvino.state import State, name_nodes, named_input
+from qpipe.targets.openvino.state import State, named_input, stateless
 from qpipe.targets.openvino.vision import is_tower_layer
 
 
@@ -46,11 +45,8 @@ class Traced:
         outputs = Glue(network, program).filled(fed.values(), self._lower)
         if program.outputs == ("logits",):
             self.model = state.model(*outputs)
-            return
-        for output, name in zip(outputs, program.outputs, strict=True):
-            output.set_names({name})
-        self.model = ov.Model(outputs, list(inputs.values()), "encoder")
-        name_nodes(self.model)
+        else:
+            self.model = stateless(dict(zip(program.outputs, outputs, strict=True)), list(inputs.values()))
 
     def _lower(self, operation: kinds.Operation, inputs: list[Node]) -> Node:
         match operation:

@@ -21,7 +21,7 @@ from qpipe.targets.openvino.generation import (
 from qpipe.targets.openvino.pipelines import EXACT, MODES, fixed_length, open_pipeline, present_device
 from qpipe.targets.openvino.scorer import Scorer, read_graph
 from qpipe.targets.openvino.tokenizer import compare_tokenizers
-from qpipe.targets.openvino.vision import has_sdpa_mode
+from qpipe.targets.openvino.vision import has_sdpa_mode, type_of
 from qpipe.targets.trial import SAMPLE_PROMPT, Check, Outcome, Trial, failing_as
 
 MAX_DEVIATION = 0.001
@@ -34,7 +34,8 @@ def verify_build(trial: Trial, float_vision: bool) -> Outcome:
     checks = compare_tokenizers(trial.tokenizer, model.source.side_files, trial.build)
     prompts = make_prompts(model.info, trial.tokens)
     spec, windows, pages = model.info.spec, model.info.mixing.windows, not why_not_paged(model.info.mixing)
-    modes = tuple(mode for mode, runs in zip(MODES, (has_sdpa_mode(model.info), pages), strict=True) if runs)
+    has_sdpa = not model.info.vision or has_sdpa_mode(type_of(model.info))
+    modes = tuple(mode for mode, runs in zip(MODES, (has_sdpa, pages), strict=True) if runs)
     generated: dict[str, list[Generated]] = {}
     for mode in track(modes, "verify: generation"):
         with failing_as(f"{mode} mode", checks):
@@ -62,7 +63,7 @@ def verify_build(trial: Trial, float_vision: bool) -> Outcome:
     with failing_as("default settings", checks):
         checks.append(_default_settings(trial, facts, notes))
     with failing_as("text generation", checks):
-        pipeline = open_pipeline(trial.build, "sdpa", device, trial.threads)
+        pipeline = open_pipeline(trial.build, "sdpa" if has_sdpa else "paged", device, trial.threads)
         reply = pipeline.generate(
             SAMPLE_PROMPT if model.info.vision else [SAMPLE_PROMPT], generation_config=fixed_length(12)
         )

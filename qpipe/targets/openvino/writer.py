@@ -8,10 +8,9 @@ from typing import Any
 import openvino as ov
 
 from qpipe import __version__
-from qpipe.checkpoint.quantized import without_settings
 from qpipe.checkpoint.source import copy_files, side_files_in
 from qpipe.solver.store import QuantizedModel
-from qpipe.support.files import read_json, write_json
+from qpipe.support.files import write_json
 from qpipe.targets.openvino import MODEL_FILE
 from qpipe.targets.openvino.converted import write_converted
 from qpipe.targets.openvino.graph import Decoder
@@ -23,18 +22,15 @@ def write_build(model: QuantizedModel, folder: Path, float_vision: bool, saved: 
         ov.save_model(graph, folder / name, compress_to_fp16=False)
         saved((folder / name).with_suffix(".bin"))
 
+    side_files = model.source.side_files
+    copy_files(side_files_in(side_files), side_files, folder)
     if model.info.vision:
         _write_whole(model, folder, float_vision, save)
     else:
         decoder = Decoder(model) if model.info.spec else _traced(model)
         save(MODEL_FILE, decoder.model)
-    side_files = model.source.side_files
-    copy_files(side_files_in(side_files), side_files, folder)
-    is_changed = model.source.tensor_map.vision or model.source.described.quantization
-    if model.info.vision:
-        write_json(folder / "config.json", without_settings(read_json(side_files / "config.json")))
-    elif is_changed:  # the source's would not be true
-        write_json(folder / "config.json", model.source.config)
+        if model.source.tensor_map.vision or model.source.described.quantization:  # the source's would not be true
+            write_json(folder / "config.json", model.source.config)
     write_converted(side_files, folder)
 
 
@@ -47,9 +43,9 @@ def _traced(model: QuantizedModel) -> Any:
 
 
 def _write_whole(model: QuantizedModel, folder: Path, is_float: bool, save: Callable[[str, ov.Model], None]) -> None:
-    from qpipe.targets.openvino.vision.writer import write_graphs
+    from qpipe.targets.openvino.vision.writer import write_whole
 
-    write_graphs(model, folder, is_float, save)
+    write_whole(model, folder, is_float, save)
 
 
 def _describe(graph: ov.Model, model: QuantizedModel) -> None:

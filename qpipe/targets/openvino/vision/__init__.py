@@ -11,9 +11,12 @@ from qpipe.model.info import ModelInfo
 from qpipe.support import units
 from qpipe.support.files import read_json
 from qpipe.targets.base import TEXT_ONLY
+from qpipe.targets.openvino.vision.phi3_layout import PHI3, check_layout
+from qpipe.targets.openvino.vision.settings import DEFAULTS, check_settings
 
 TOWER_FORMAT = IntegerFormat(8, symmetric=False)
 _GRAPH_BYTES = 2_000_000
+_TABLES = ("embedding.weight", "embed.weight", "embedding_table.weight")
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,12 @@ MARKERS = {
     "gemma3": Markers("<image_soft_token>", "<start_of_image>", "<end_of_image>", "\n\n", "\n\n"),
     "gemma4": Markers("<|image|>", "<|image>", "<image|>", video="<|video|>"),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), _QWEN),
+    "muse_glimmer": Markers("<|patch|>", "<|image_start|>", "<|image_end|>", video="<|video|>"),
+    PHI3: Markers("", after="\n"),  # its features stand between the texts, with no token
+}
+UNWRITTEN = {  # the other types that GenAI 2026.4 has
+    *("deepseek_ocr2", "gemma3n", "gemma4_unified", "internvl_chat", "llava-qwen2", "llava_next", "llava_next_video"),
+    *("minicpmo", "minicpmv", "phi4mm", "qwen3_omni", "qwen3_omni_moe", "videochat_flash_qwen"),
 }
 
 
@@ -52,15 +61,15 @@ def type_of(info: ModelInfo) -> str:
     return info.vision["config"]["model_type"]
 
 
-def has_sdpa_mode(info: ModelInfo) -> bool:
+def has_sdpa_mode(kind: str) -> bool:
     """In that mode GenAI 2026.4 counts Gemma 3's prompt from 1, and its answer from 0."""
-    return not info.vision or type_of(info) != "gemma3"
+    return kind != "gemma3"
 
 
 def is_tower_layer(info: ModelInfo, name: str) -> bool:
     """Whether a tensor is the matrix of one of the vision part's linear layers."""
     shape = info.vision.get("tensors", {}).get(name, {}).get("shape", ())
-    return len(shape) == 2 and name.endswith(".weight") and not name.endswith(("embedding.weight", "embed.weight"))
+    return len(shape) == 2 and name.endswith(".weight") and not name.endswith(_TABLES)
 
 
 def _tower_bytes(info: ModelInfo, is_float: bool) -> int:
@@ -84,16 +93,22 @@ def check(info: ModelInfo, source: Source, device: str, is_float: bool, findings
         f"the vision part ({units.size(_tower_bytes(info, is_float))}, {form}) has graphs of its own: "
         "load the build with GenAI's VLMPipeline."
     )
-    if not has_sdpa_mode(info):
+    if not has_sdpa_mode(type_of(info)):
         findings.note(
             "WARNING: in its SDPA mode, VLMPipeline puts this family's answer one position too early. "
-            "The build is verified in the paged mode, which is that pipeline's default."
+            "The build is verified and timed in the paged mode, which is that pipeline's default."
         )
     if device == "npu":
         findings.refuse("qpipe cannot verify a vision part for NPUs.", f"set target.device=cpu, or {TEXT_ONLY}")
     tower = info.vision["config"].get("vision_config", {}).get("model_type", "clip_vision_model")
     if type_of(info) == "llava" and tower != "clip_vision_model":
         findings.refuse(f"GenAI prepares LLaVA's images for CLIP, and this model has {tower}.", TEXT_ONLY)
+    if type_of(info) == PHI3:
+        check_layout(info, findings)
+    if type_of(info) in DEFAULTS:
+        check_settings(
+            type_of(info), info.vision["processor"], info.vision["config"].get("vision_config", {}), findings
+        )
     if "tokenizer.json" in source.files:
         with suppress(Refusal, KeyError, TypeError):  # a damaged file is refused as such
             known = {own["content"] for own in read_json(source.folder / "tokenizer.json")["added_tokens"]}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,17 +11,21 @@ from torch import Tensor
 
 from qpipe.model.stateful import logits
 from qpipe.model.tracing import IDS, Input, Program
+from qpipe.support.files import Json
+from qpipe.targets.openvino.vision import muse
+from qpipe.targets.openvino.vision.runs import OneRun
 
 Programs = dict[str, Program]  # by the part of their file's name
 _FEATURES = ("last_hidden_state",)
 _PATCHES = 16  # in a sample
 
 
-def programs_of(model: Any, processor: Any) -> Programs:
-    kind = model.config.model_type
-    family: Callable[[Any, Any], Programs] = {"llava": _llava, "gemma3": _gemma3, "gemma4": _gemma4}.get(kind, _qwen)
+def programs_of(model: Any, settings: Json) -> Programs:
+    """`settings` are the image processor's."""
+    families = {"llava": _llava, "gemma3": _gemma3, "gemma4": _gemma4, "muse_glimmer": _muse}
+    family: Callable[[Any, Json], Programs] = families.get(model.config.model_type, _qwen)
     embeddings = Program(lambda own, ids: own.get_input_embeddings()(ids), {"input": IDS}, ("inputs_embeds",))
-    return {"text_embeddings": embeddings, **family(model, processor)}
+    return {"text_embeddings": embeddings, **family(model, settings)}
 
 
 def _language(model: Any, function: Callable[..., Tensor] = logits, positions: Input = IDS, **inputs: Input) -> Program:
@@ -45,8 +49,8 @@ def _gemma3(model: Any, _: Any) -> Programs:
     return {"language": language, "vision_embeddings": _whole_image(model, torch.clone)}
 
 
-def _gemma4(model: Any, processor: Any) -> Programs:
-    text, count = model.config.text_config, processor.max_soft_tokens * processor.pooling_kernel_size**2
+def _gemma4(model: Any, settings: Json) -> Programs:
+    text, count = model.config.text_config, settings["max_soft_tokens"] * settings["pooling_kernel_size"] ** 2
     per_layer = Input((*IDS.sample, text.num_hidden_layers, text.hidden_size_per_layer_input or 0), IDS.free)
     others = {"per_layer_inputs": per_layer} if text.hidden_size_per_layer_input else {}
     others |= {"token_type_ids": IDS} if text.use_bidirectional_attention == "vision" else {}
@@ -61,7 +65,7 @@ def _gemma4(model: Any, processor: Any) -> Programs:
         image, video, audio = own.model.get_placeholder_mask(ids)
         return own.model.language_model.get_per_layer_inputs(ids.masked_fill(image | video | audio, text.pad_token_id))
 
-    pixels = Input((1, count, 3 * processor.patch_size**2))
+    pixels = Input((1, count, 3 * settings["patch_size"] ** 2))
     patches = {"pixel_values": pixels, "image_position_ids": Input((1, count, 2), dtype=torch.long)}
     found = {
         "language": _language(model, language, IDS, **others),
@@ -70,6 +74,12 @@ def _gemma4(model: Any, processor: Any) -> Programs:
     if "per_layer_inputs" in others:
         found["text_embeddings_per_layer"] = Program(tables, {"input_ids": IDS}, ("per_layer_inputs",))
     return found
+
+
+def _muse(model: Any, _: Any) -> Programs:
+    width = model.model.vision_tower.patch_embedder.patch_embedding.in_features
+    inputs = {"pixel_values": Input((_PATCHES, width), (0,)), "image_grid_thw": Input((1, 3), dtype=torch.long)}
+    return {"language": _language(model), "vision_embeddings": Program(muse.features, inputs, _FEATURES)}
 
 
 def _qwen(model: Any, _: Any) -> Programs:
@@ -103,22 +113,6 @@ def _qwen(model: Any, _: Any) -> Programs:
     return found
 
 
-@dataclass(frozen=True)
-class _OneRun:
-    """Stands for the bounds at which a block's code cuts the patches apart. A mask does that here."""
-
-    length: Any
-
-    def __getitem__(self, _: slice) -> "_OneRun":
-        return self
-
-    def __sub__(self, _: "_OneRun") -> "_OneRun":
-        return self
-
-    def tolist(self) -> list[Any]:
-        return [self.length]
-
-
 def _merger(model: Any, hidden: Tensor, angles: Tensor, mask: Tensor, *windows: Tensor) -> Any:
     """The tower, from its blocks on. Qwen2.5-VL's has `windows`: their mask, and the order that makes each a run."""
     tower, deep = model.model.visual, []
@@ -127,7 +121,7 @@ def _merger(model: Any, hidden: Tensor, angles: Tensor, mask: Tensor, *windows: 
             tower.permute_input_for_window_attn(own, windows[1], own.shape[0]) for own in (hidden, angles)
         )
     angles = torch.cat([angles, angles], -1)
-    waves, bounds = (angles.cos(), angles.sin()), _OneRun(hidden.shape[0])
+    waves, bounds = (angles.cos(), angles.sin()), OneRun(hidden.shape[0])
     for index, block in enumerate(tower.blocks):
         added = windows[0] if windows and index not in tower.fullatt_block_indexes else mask
         hidden = block(hidden, cu_seqlens=bounds, position_embeddings=waves, added_mask=added[None])
