@@ -32,7 +32,7 @@ class ImageEmbedding(nn.Module):
             hidden_act="quick_gelu",
         )
         self.clip = CLIPVisionModel(config)
-        self.clip.post_layernorm = nn.Identity()  # type: ignore[assignment]  # it is for the class token alone
+        self.clip.post_layernorm = nn.Identity()  # it is for the class token alone
         self.img_projection = nn.Sequential(
             nn.Linear(MERGED, sizes.hidden), nn.GELU(), nn.Linear(sizes.hidden, sizes.hidden)
         )

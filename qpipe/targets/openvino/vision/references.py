@@ -46,9 +46,8 @@ class Phi3Vision:
         self._language, self._embedding = open_class(source, class_config(source)), open_embedding(source)
         self.picture, self._pixels = prepared(source)
         before, after = text.split(IMAGE)
-        self._before, self._after = (
-            tokenizer(own).input_ids if own else [] for own in (before, MARKERS[type_of(source.info)].after + after)
-        )
+        self._before: list[int] = tokenizer(before).input_ids if before else []
+        self._after: list[int] = tokenizer(MARKERS[type_of(source.info)].after + after).input_ids
         self.length = len(self._before) + self._embedding.module.count(self._pixels["columns"]) + len(self._after)
         self.placeholders: list[int] = []
 
