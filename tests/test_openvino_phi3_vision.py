@@ -9,6 +9,8 @@ import torch
 from transformers import CLIPVisionConfig, CLIPVisionModel
 
 from qpipe.model.stream import StreamedPass, Weights
+from qpipe.targets.openvino.generation import ask
+from qpipe.targets.openvino.pipelines import open_pipeline
 from qpipe.targets.openvino.vision import file_of, phi3
 from tests.families import new_model, saved
 from tests.models import edit_json, edit_tensors
@@ -82,6 +84,13 @@ def test_genai_sees_what_the_reference_sees(exact):
     verdict = exact.verify()
     assert failed_checks(verdict) == {} and set(misses := image_misses(verdict)) == {"sdpa", "paged"}
     assert max(misses.values()) < 1e-4 and verdict["other_kl"][ON_AN_IMAGE] == 0
+
+
+def test_genai_takes_a_wide_picture_for_a_tall_one_and_the_plan_warns(exact):
+    """Each row of features ends in a separator, and a tall picture of three crops has 24 rows more."""
+    pipeline = open_pipeline(exact.folder, "paged", "CPU", 1)
+    wide, tall = (ask(pipeline, "What?", 1, np.zeros((*size, 3), np.uint8)) for size in ((112, 336), (336, 112)))
+    assert wide.prompt_length - tall.prompt_length == 24 and "not square" in str(exact.plan.notes)
 
 
 @torch.no_grad()

@@ -105,6 +105,10 @@ def check(info: ModelInfo, source: Source, device: str, is_float: bool, findings
         findings.refuse(f"GenAI prepares LLaVA's images for CLIP, and this model has {tower}.", TEXT_ONLY)
     if type_of(info) == PHI3:
         check_layout(info, findings)
+        findings.note(
+            "WARNING: VLMPipeline exchanges the height and the width when it joins this family's crops, "
+            "so it garbles a picture that is not square. Pad pictures to a square."
+        )
     if type_of(info) in DEFAULTS:
         check_settings(
             type_of(info), info.vision["processor"], info.vision["config"].get("vision_config", {}), findings
