@@ -77,6 +77,16 @@ def test_largest_magnitude(kind):
     assert np.isnan(largest_magnitude(stored_as(kind, [np.nan, np.inf])))
 
 
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16, torch.float32])
+def test_rounding_tells_the_largest_numbers_from_what_is_none(kind):
+    def is_finite(value):
+        return round_to_integers(
+            stored_as(kind, [[1.0] * 64, [value] * 2 + [0.0] * 62]), IntegerFormat(4, True)
+        ).is_finite
+
+    assert [is_finite(own) for own in (torch.finfo(kind).max, np.inf, -np.inf, np.nan)] == [True, False, False, False]
+
+
 @pytest.mark.parametrize("cache", [True, False])
 def test_rows_read_from_a_file_round_as_the_array_does(tmp_path, cache):
     weight = np.random.default_rng(0).normal(size=(1500, 2048)).astype(np.float16)

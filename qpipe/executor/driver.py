@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from qpipe.executor import preflight
 from qpipe.executor.collect import collect_report
@@ -16,6 +17,9 @@ from qpipe.plan.types import Plan
 from qpipe.report.folder import read_report
 from qpipe.support.files import Json, read_json, write_text
 from qpipe.support.quiet import working
+
+if TYPE_CHECKING:
+    from qpipe.executor.remote import Remote
 
 
 def execute(plan: Plan) -> Json:
@@ -32,19 +36,24 @@ def execute(plan: Plan) -> Json:
     return report
 
 
+def _remote(url: str) -> "Remote":
+    from qpipe.executor.remote import Remote
+
+    return Remote(url)
+
+
 @contextmanager
 def computed(
     plan: Plan, check: Callable[[dict[str, Json]], None] | None = None, tries_target: bool = True
 ) -> Iterator[tuple[JobFolder, Json]]:
     """A job with its stages' outputs, and its report. `check` may refuse the stages' inputs before any of them runs."""
-    from qpipe.executor.dvc_job import DvcJob  # importing DVC takes a second, which `until=plan` is spared
-    from qpipe.executor.remote import Remote
-
     seconds: dict[str, float] = {}
     first_slow = "calibrate" if plan.needs == "statistics" else "quantize"
-    remote = Remote(plan.settings.remote) if plan.settings.remote else None
+    remote = _remote(plan.settings.remote) if plan.settings.remote else None
     with new_job() as job:
         with preflight.started(plan, job) if tries_target else nullcontext(list[str]) as tried:
+            from qpipe.executor.dvc_job import DvcJob  # DVC takes a second to import, which `until=plan` is spared
+
             start = time.monotonic()  # fetching and hashing the source count as loading it
             with working():
                 inputs = write_job(plan, plan.settings.stages, job, tried)

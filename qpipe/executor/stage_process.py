@@ -3,6 +3,7 @@
 import importlib
 import os
 import shutil
+import sys
 import tempfile
 import time
 from contextlib import ExitStack
@@ -56,6 +57,8 @@ def _step(name: str, job: JobFolder) -> None:
         from qpipe.checkpoint.source import copy_files
         from qpipe.checkpoint.turns import turn_end_notes
 
+        if not (target.preflight_needs_torch or inputs["processor_files"] or inputs["surveyed"]):
+            _hide_torch()
         copy_files(inputs["files"], Path(inputs["source"]), side_files := Path(tempfile.mkdtemp()))
         target.preflight(side_files)
         if inputs["processor_files"]:
@@ -72,6 +75,11 @@ def _step(name: str, job: JobFolder) -> None:
         from qpipe.targets.scoring import score_build
 
         write_json(job.result(name), score_build(target, job.output("load"), job.state, inputs))
+
+
+def _hide_torch() -> None:
+    """transformers imports it whenever it can, which takes seconds. Tokenizers and configs work without it."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
 
 
 def _stage(name: str, job: JobFolder) -> None:

@@ -12,7 +12,7 @@ from qpipe.support.files import write_text
 from qpipe.support.reading import read_into
 
 REMEMBER_FROM_BYTES = 16 * 2**20
-_CHUNK_BYTES = 2**20
+CHUNK_BYTES = 2**20
 
 
 def digest(value: Any) -> str:
@@ -49,7 +49,7 @@ def file_hash(path: Path, algorithm: str = "sha256", linked: bool = False, cache
     memo = _memo(path, algorithm, linked)
     if memo and memo.exists() and (known := memo.read_text("ascii", errors="replace")).isalnum():
         return known
-    state, chunk, offset = hashlib.new(algorithm, usedforsecurity=False), memoryview(bytearray(_CHUNK_BYTES)), 0
+    state, chunk, offset = hashlib.new(algorithm, usedforsecurity=False), memoryview(bytearray(CHUNK_BYTES)), 0
     with path.open("rb", buffering=0) as file:
         while count := read_into(file.fileno(), chunk, offset, cache):
             state.update(chunk[:count])

@@ -38,14 +38,14 @@ class Layout(ABC):
     experts_alike = False  # a budget gives all the model's experts one format
     multiples = (1, 1)  # of a quantized layer's outputs and inputs
 
+    def runs_of_inputs(self, info: ModelInfo) -> dict[str, int]:
+        """By layer, where the file has its inputs in another order: how many stay together."""
+        return {}
+
     def why_no_vision(self, kind: str) -> str:
         """For a type that is not among `vision_types`."""
         listed = ", ".join(sorted(self.vision_types))
         return f"It has no projector for {kind}, only for {listed}." if listed else ""
-
-    def runs_of_inputs(self, info: ModelInfo) -> dict[str, int]:
-        """By layer, where the file has its inputs in another order: how many stay together."""
-        return {}
 
     def candidates(self, inputs: int, quant: QuantSettings) -> tuple[Format, ...]:
         """What a budget chooses from, for rows of this length."""
@@ -80,6 +80,7 @@ class Target(ABC):
     libraries: ClassVar[tuple[str, ...]]  # whose versions are part of the cache keys
     keys: ClassVar[tuple[str, ...]] = ()  # those of `target` that it reads, besides the device
     names_origin: ClassVar = False  # its files hold the source's name and licence
+    preflight_needs_torch: ClassVar = True  # else `preflight` is tried without, which saves importing it
     methods: ClassVar[dict[str, str]] = {}  # that work on this target's own graph, by module
 
     def __init__(self, settings: TargetSettings, kv_cache: str | None = None, origin: Json | None = None) -> None:

@@ -129,7 +129,8 @@ def round_to_integers(weight: Rows, fmt: IntegerFormat, threads: int = 1, spare_
         _round_rows(halves, kind, fmt.bits - spare_bit, fmt.symmetric, packed[rows], wide, zeros[rows], sums[rows])
         with np.errstate(over="ignore", invalid="ignore"):  # the store refuses an infinite scale, by name
             scales[rows] = wide
-        return math.isfinite(largest_magnitude(stored))
+        # No finite weight overflows the sum of squares, but an FP16 infinity is widened to a number.
+        return math.isfinite(largest_magnitude(stored) if kind == _F16 else sums[rows, 1].sum())
 
     finite = list(pool(threads).map(chunk, range(0, outputs, step)))
     result = Quantized(fmt, packed, scales, None if fmt.symmetric else zeros)

@@ -11,6 +11,7 @@ from qpipe import __version__
 from qpipe.checkpoint.source import copy_files, side_files_in
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import write_json
+from qpipe.support.following import followed
 from qpipe.targets.openvino import MODEL_FILE
 from qpipe.targets.openvino.converted import write_converted
 from qpipe.targets.openvino.graph import Decoder
@@ -19,8 +20,9 @@ from qpipe.targets.openvino.graph import Decoder
 def write_build(model: QuantizedModel, folder: Path, float_vision: bool, saved: Callable[[Path], None]) -> None:
     def save(name: str, graph: ov.Model) -> None:
         _describe(graph, model)
-        ov.save_model(graph, folder / name, compress_to_fp16=False)
-        saved((folder / name).with_suffix(".bin"))
+        with followed(weights := (folder / name).with_suffix(".bin"), model.info.parameters // 2):
+            ov.save_model(graph, folder / name, compress_to_fp16=False)
+        saved(weights)
 
     side_files = model.source.side_files
     copy_files(side_files_in(side_files), side_files, folder)
