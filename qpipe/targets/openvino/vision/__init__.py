@@ -15,7 +15,7 @@ from qpipe.targets.openvino.vision.phi3_layout import PHI3, check_layout
 from qpipe.targets.openvino.vision.settings import DEFAULTS, check_settings
 
 TOWER_FORMAT = IntegerFormat(8, symmetric=False)
-_GRAPH_BYTES = 2_000_000
+_GRAPH_BYTES, _GRAPH_BYTES_A_TENSOR = 2_000_000, 6_000  # the least, and for a deep tower
 _TABLES = ("embedding.weight", "embed.weight", "embedding_table.weight")
 
 
@@ -84,7 +84,8 @@ def _tower_bytes(info: ModelInfo, is_float: bool) -> int:
 def size(info: ModelInfo, is_float: bool, is_quantized: bool) -> int:
     """A tied head and the embedding are in different graphs, so that matrix is stored twice."""
     again = TOWER_FORMAT.nbytes(info.embedding.shape) if is_quantized else 4 * info.embedding.count
-    return _tower_bytes(info, is_float) + again * info.tied + _GRAPH_BYTES
+    graphs = max(_GRAPH_BYTES, _GRAPH_BYTES_A_TENSOR * len(info.vision["tensors"]))
+    return _tower_bytes(info, is_float) + again * info.tied + graphs
 
 
 def check(info: ModelInfo, source: Source, device: str, is_float: bool, findings: Findings) -> None:
