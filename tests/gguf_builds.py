@@ -29,3 +29,7 @@ def token_ids(path, text):
 def keys_of(path):
     """Each with its type."""
     return {key: (field.contents(), field.types) for key, field in GGUFReader(path).fields.items()}
+
+
+def to_bfloat16(tensors):
+    tensors.update({name: own.bfloat16() for name, own in tensors.items()})

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer
 from qpipe.config.schema import TargetSettings
 from qpipe.targets import load_target
 from qpipe.targets.gguf.vision import MMPROJ_FILE, PROJECTORS
-from tests.gguf_builds import WIDE, gguf
+from tests.gguf_builds import WIDE, gguf, to_bfloat16
 from tests.models import VOCAB, edit_json, edit_tensors, write_tokenizer
 from tests.running import (
     CALIBRATED,
@@ -29,13 +29,14 @@ from tests.running import (
     refused,
     report_of,
 )
-from tests.test_gguf_surveyed import DELTA
+from tests.test_gguf_surveyed import DELTA, LLAMA4
 from tests.zoo import write_tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 Q8, ON_AN_IMAGE = ("quant=q8_0", RTN), "on an image prompt"
 COLOURS = {"image_mean": [0.48, 0.45, 0.4], "image_std": [0.27, 0.25, 0.3]}
 TOWER = {"num_hidden_layers": 2, "intermediate_size": 64}
+ADAPTER = dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 64)
 DEEP = {"depth": 3, "intermediate_size": 64, "num_position_embeddings": 64}
 QWEN = ({"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4}, ["<|vision_start|>", "<|vision_end|>"])
 QWEN_IDS = {"video_token_id": VOCAB - 2}
@@ -55,6 +56,18 @@ CASES = {  # the type, changes to its config, its image processor's settings, an
         {"vision_config": TOWER | {"use_clipped_linears": True, "standardize": True}, "audio_token_id": VOCAB - 3}
         | QWEN_IDS,
         *GEMMA4,
+    ),
+    "internvl": (
+        "internvl",
+        {"vision_config": TOWER | {"use_mean_pooling": False, "attention_bias": True}},
+        {"image_processor_type": "GotOcr2ImageProcessor"},
+        ["<img>", "</img>"],
+    ),
+    "llama4": (
+        "llama4",
+        {"text_config": LLAMA4, "vision_config": {"num_hidden_layers": 2, "intermediate_size": 128} | ADAPTER},
+        {"image_processor_type": "Llama4ImageProcessor"},
+        ["<|image_start|>", "<|image|>", "<|image_end|>"],
     ),
     "llava": ("llava", {"vision_config": TOWER}, {"image_processor_type": "CLIPImageProcessor"}, []),
     "llava with SigLIP": (
@@ -117,14 +130,18 @@ def test_llama_cpp_sees_what_transformers_sees(case, tmp_path):
     build = gguf(source_of(case, tmp_path), "quant=none", "verify.max_kl=9", "verify.samples=1")
     verdict, departs = build.verify(), any("WARNING: unlike this model" in note for note in build.plan.notes)
     assert failed_checks(verdict) == {} and set(vision_types(build).values()) == {"F32"}
-    assert departs == (case in ("llava", "gemma4")) == ("from the source as it is" in str(verdict["notes"]))
+    assert (
+        departs
+        == (case in ("llava", "gemma4", "internvl", "llama4"))
+        == ("from the source as it is" in str(verdict["notes"]))
+    )
     assert verdict["other_kl"][ON_AN_IMAGE] < (1e-4 if "moe" in case else 1e-5)
 
 
 @pytest.mark.parametrize("case", ["gemma3", "gemma4", "mistral3", "qwen2_5_vl", "qwen3_vl"])
 def test_eight_bits_beside_a_solved_language_model(case, tmp_path):
     source = source_of(case, tmp_path)
-    edit_tensors(source, lambda tensors: tensors.update({name: own.bfloat16() for name, own in tensors.items()}))
+    edit_tensors(source, to_bfloat16)
     build = gguf(source, "quant=q4_0", *CALIBRATED, "verify.max_kl=9", "verify.samples=1")
     types, size = vision_types(build), (build.folder / MMPROJ_FILE).stat().st_size
     assert failed_checks(build.verify()) == {} and size <= build.plan.vision_size < size + 10_000
@@ -186,6 +203,11 @@ def test_the_command_builds_both_files_and_float_needs_no_new_solve(tmp_path):
     assert {own.tensor_type.name for own in GGUFReader(f"out/model/{MMPROJ_FILE}").tensors} == {"F32"}
 
 
+def test_llama4_needs_no_torchvision(tmp_path):
+    load_target(TargetSettings("gguf")).preflight_vision(source := source_of("llama4", tmp_path))
+    assert failed_checks(gguf(source, *Q8, "verify.samples=1").verify()) == {}
+
+
 def test_a_size_limit_covers_both_files(tmp_path):
     source = write_tiny("llava", tmp_path / "m", vision_config=TOWER | {"hidden_size": 128}, text_config=WIDE)
     (source / "preprocessor_config.json").write_text(json.dumps(COLOURS))
@@ -200,6 +222,7 @@ def test_a_size_limit_covers_both_files(tmp_path):
         ("gemma3", {"num_hidden_layers": 3}, "nothing for v.blk.2."),
         ("gemma3", {"patch_size": "big"}, "absent or damaged"),
         ("qwen2_5_vl", {"window_size": 56}, "window_size=56"),
+        ("internvl", {"use_qk_norm": True}, "use_qk_norm=True"),
         ("mistral3", {"rope_parameters": {"rope_type": "axial", "rope_theta": 50.0}}, "rope_theta=50"),
     ],
 )

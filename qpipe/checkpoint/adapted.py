@@ -20,7 +20,7 @@ from qpipe.support.environment import cache_folder
 from qpipe.support.files import read_json
 from qpipe.support.hashing import digest
 
-_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "qwen.tiktoken"}
+_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "qwen.tiktoken", "tiktoken.model"}
 
 
 class Adapted(Source):

@@ -17,6 +17,7 @@ TOKENIZER_FILES = (
     "merges.txt",
     "qwen.tiktoken",
     "special_tokens_map.json",
+    "tiktoken.model",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",

@@ -22,7 +22,7 @@ def check_side_files(source: Source, vocab_size: int | None, findings: Findings)
                 with path.open("rb") as file:
                     refuse_lfs_pointer(file.read(64), path)
     if not (
-        source.files & {"tokenizer.json", "tokenizer.model", "qwen.tiktoken"}
+        source.files & {"tokenizer.json", "tokenizer.model", "qwen.tiktoken", "tiktoken.model"}
         or {"vocab.json", "merges.txt"} <= source.files
     ):
         fix = "copy the tokenizer files of the model that it was trained from into the folder."

@@ -16,6 +16,7 @@ from qpipe.checkpoint.probes import PROBES
 from qpipe.support.files import Json, read_json, read_text
 
 _QWEN_MARKERS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", *(f"<|extra_{number}|>" for number in range(205)))
+_KIMI_MARKERS = 256
 _SPECIAL = ("bos_token", "eos_token", "unk_token", "pad_token")
 
 
@@ -44,15 +45,34 @@ def standard_tokenizer(folder: Path) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=backend, clean_up_tokenization_spaces=False, **special, **flags)
 
 
-def _tiktoken(path: Path) -> Tokenizer:
+def _tiktoken(path: Path, splitting: str) -> Tokenizer:
     letters, lines = bytes_to_unicode(), (line.split() for line in path.read_bytes().splitlines() if line.strip())
     vocab = {"".join(letters[byte] for byte in base64.b64decode(token)): int(rank) for token, rank in lines}
     backend = Tokenizer(models.BPE(vocab, merges_of(dict(vocab))))
-    backend.normalizer, backend.decoder = normalizers.NFC(), decoders.ByteLevel()
+    backend.decoder = decoders.ByteLevel()
     backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex(STEPS["qwen2"][0]), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+        [pre_tokenizers.Split(Regex(STEPS[splitting][0]), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
     )
+    return backend
+
+
+def _qwen(path: Path) -> Tokenizer:
+    backend = _tiktoken(path, "qwen2")
+    backend.normalizer = normalizers.NFC()
     backend.add_special_tokens(list(_QWEN_MARKERS))
+    return backend
+
+
+def _kimi(path: Path) -> Tokenizer:
+    """Its settings name only some of the ids that it keeps for markers."""
+    settings = read_json(path.with_name("tokenizer_config.json"))
+    if (kind := settings.get("tokenizer_class")) != "TikTokenTokenizer":
+        raise ValueError(f"{path.name} does not say how {kind} splits text")
+    backend, named = _tiktoken(path, "kimi-k2"), settings.get("added_tokens_decoder") or {}
+    first = backend.get_vocab_size()
+    for id_ in range(first, first + _KIMI_MARKERS):
+        token = named.get(str(id_), {"content": f"<|reserved_token_{id_}|>", "special": True})
+        backend.add_tokens([AddedToken(token["content"], special=bool(token.get("special")), normalized=False)])
     return backend
 
 
@@ -93,7 +113,8 @@ def _sentencepiece(path: Path) -> Tokenizer:
 
 _READERS: dict[str, Callable[[Path], Tokenizer]] = {
     "tokenizer.json": lambda path: Tokenizer.from_file(str(path)),
-    "qwen.tiktoken": _tiktoken,
+    "qwen.tiktoken": _qwen,
+    "tiktoken.model": _kimi,
     "tokenizer.model": _sentencepiece,
     "vocab.json": _byte_pairs,
 }

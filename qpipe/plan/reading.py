@@ -66,6 +66,10 @@ class Reader:
             self._quantization = read_settings(source, whole)
             self._stored = float_tensors(self._quantization, stored)
 
+    @property
+    def language_type(self) -> str:
+        return str(text_config(self._config).get("model_type"))
+
     def read(
         self, runs_class: bool, surveyed_types: Collection[str], vision_types: Collection[str], may_infer: bool
     ) -> Attempt:
@@ -86,9 +90,9 @@ class Reader:
 
     def _language_model(self, runs_class: bool, surveyed_types: Collection[str], may_infer: bool) -> Attempt:
         """A mapping comes first, as its builds share stages with every target's."""
-        kind, inner = self._config.get("model_type"), text_config(self._config).get("model_type")
+        kind = self._config.get("model_type")
         is_mapped = self._settings.arch or any(kind in own.model_types for own in self._mappings)
-        if str(inner) in surveyed_types and in_transformers(kind) and not is_mapped:
+        if self.language_type in surveyed_types and in_transformers(kind) and not is_mapped:
             return self._surveyed(runs_class, may_infer=False)  # the target reads the class's config
         has_class = self._trusted or in_transformers(self._config.get("model_type"))
         needs_none = runs_class or ANY_TYPE in surveyed_types

@@ -30,6 +30,8 @@ def read_for(reader: Reader, target: Target | None, may_infer: bool, findings: F
     attempt = reader.read(*_way(target), may_infer)
     checked = _checked(target, attempt.info)
     problems = [*attempt.findings.problems, *checked.problems]
+    if target and not (attempt.info or attempt.is_final) and (lacking := target.layout.lacking(reader.language_type)):
+        problems = [lacking]
     is_damaged = attempt.info is not None and attempt.reading is None
     if target and problems and not is_damaged:
         others = _taking(cache(partial(reader.read, may_infer=True)), target)

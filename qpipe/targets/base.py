@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from qpipe.checkpoint.source import Source
 from qpipe.checkpoint.tensors import Array
 from qpipe.config.schema import BenchmarkSettings, QuantSettings, Settings, TargetSettings
-from qpipe.errors import Findings, nearest
+from qpipe.errors import Findings, Problem, nearest
 from qpipe.formats import FALLBACK, PER_ROW, Format, IntegerFormat
 from qpipe.model.info import ModelInfo
 from qpipe.solver.store import QuantizedModel
@@ -37,6 +37,10 @@ class Layout(ABC):
     float_ends = False  # the embedding and the head stay the source's
     experts_alike = False  # a budget gives all the model's experts one format
     multiples = (1, 1)  # of a quantized layer's outputs and inputs
+
+    def lacking(self, language_type: str) -> Problem | None:
+        """Why the runtime is known not to run a type that the target cannot read."""
+        return None
 
     def runs_of_inputs(self, info: ModelInfo) -> dict[str, int]:
         """By layer, where the file has its inputs in another order: how many stay together."""

@@ -4,7 +4,7 @@ from qpipe.support.files import Json
 
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _SPACE = r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER, _LOWER = r"\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}", r"\p{Ll}\p{Lm}\p{Lo}\p{M}"
 _WORDS, _DIGIT, _DIGITS, _PUNCTUATION = "words", "digit", "digits", "punctuation"  # steps that are not patterns
 
 
@@ -12,9 +12,10 @@ def _plain(numbers: str) -> str:
     return rf"{_ENDINGS}|{_LEAD}\p{{L}}+|{numbers}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACE}"
 
 
-def _cased(ending: str, numbers: str) -> str:
-    words = f"{_LEAD}{_UPPER}*{_LOWER}+{ending}|{_LEAD}{_UPPER}+{_LOWER}*{ending}"
-    return rf"{words}|{numbers}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACE}"
+def _cased(ending: str, numbers: str, after_signs: str = "/", only: str = "") -> str:
+    upper, lower = (f"[{letters}{only}]" for letters in (_UPPER, _LOWER))
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|{numbers}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{after_signs}]*|{_SPACE}"
 
 
 STEPS = {  # by `tokenizer.ggml.pre`
@@ -31,6 +32,7 @@ STEPS = {  # by `tokenizer.ggml.pre`
     ),
     "tekken": (_cased("", r"\p{N}"),),
     "gpt-4o": (_cased(f"{_ENDINGS}?", r"\p{N}{1,3}"),),
+    "kimi-k2": (r"[\p{Han}]+|" + _cased(f"{_ENDINGS}?", r"\p{N}{1,3}", "", r"&&[^\p{Han}]"),),
     "bloom": (r" ?[^(\s|[.,!?…。，、।۔،])]+",),
     "deepseek-coder": ("[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", _DIGIT),
     "falcon": (_PUNCTUATION, _WORDS, _DIGITS, "[0-9][0-9][0-9]"),

@@ -9,10 +9,10 @@ from qpipe.config.schema import BenchmarkSettings
 from qpipe.errors import Findings
 from qpipe.model.info import ModelInfo
 from qpipe.solver.store import QuantizedModel
-from qpipe.support.files import Json
+from qpipe.support.files import Json, read_json
 from qpipe.targets.base import Request, Target
 from qpipe.targets.gguf import accepts, llama_cpp
-from qpipe.targets.gguf.vision import projector_of
+from qpipe.targets.gguf.vision import PROJECTORS, projector_of
 from qpipe.targets.gguf.vision.accepts import check_projector
 from qpipe.targets.trial import Outcome, Runner, Trial
 
@@ -52,7 +52,8 @@ class Gguf(Target):
     def preflight_vision(self, side_files: Path) -> None:
         from qpipe.checkpoint.processor import load_image_processor
 
-        load_image_processor(side_files)
+        if PROJECTORS[read_json(side_files / "config.json")["model_type"]].runs_processor:
+            load_image_processor(side_files)
 
     def export(self, model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
         from qpipe.targets.gguf.writer import write_build

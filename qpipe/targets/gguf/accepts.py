@@ -6,7 +6,7 @@ from pathlib import Path
 
 from qpipe.checkpoint.source import Source
 from qpipe.config.schema import QuantSettings, Settings
-from qpipe.errors import Findings, some_of
+from qpipe.errors import Findings, Problem, some_of
 from qpipe.formats import BlockFormat, Format, IntegerFormat
 from qpipe.formats.gguf.packing import holding_type
 from qpipe.formats.gguf.types import fitting
@@ -15,11 +15,10 @@ from qpipe.support import units
 from qpipe.support.files import read_json
 from qpipe.targets.base import Layout, check_device, refuse_gpu_recipes
 from qpipe.targets.gguf import llama_cpp
-from qpipe.targets.gguf.architectures import exact_length
 from qpipe.targets.gguf.blueprint import Entry
-from qpipe.targets.gguf.families import FAMILIES
+from qpipe.targets.gguf.families import FAMILIES, ONLY_IN_LATER_SOURCE
 from qpipe.targets.gguf.imatrix import read_imatrix
-from qpipe.targets.gguf.layout import blueprint_of
+from qpipe.targets.gguf.layout import blueprint_of, exact_context
 from qpipe.targets.gguf.vision import PROJECTORS, projector_of
 from qpipe.targets.gguf.vocabulary import splitting_of
 
@@ -47,13 +46,19 @@ def check_model(info: ModelInfo, findings: Findings) -> None:
         with findings.collect():
             projector_of(info).blueprint()
     if (spec := info.spec) is None:
-        if blueprint_of(info).changes:
+        blueprint = blueprint_of(info)
+        if (length := exact_context(info)) < info.max_positions:
+            findings.note(
+                "WARNING: llama.cpp's build 9222 does not run this model's indexer, so it is right only up to "
+                f"{length} tokens, and verify stops there. Later source runs it from the same file."
+            )
+        if blueprint.changes:
             findings.note(
                 "llama.cpp rounds the ends of YaRN's ramp, and this model does not. The fidelity gate allows for that; "
                 "the KL includes it."
             )
         return
-    if (length := exact_length(spec)) < spec.max_positions:
+    if (length := exact_context(info)) < spec.max_positions:
         findings.note(
             f"llama.cpp applies no sliding window in this architecture, so the build's context is {length} tokens."
         )
@@ -136,6 +141,12 @@ class GgufLayout(Layout):
     fallback = BlockFormat("q8_0")
     surveyed_types = frozenset(FAMILIES)
     vision_types = frozenset(PROJECTORS)
+
+    def lacking(self, language_type: str) -> Problem | None:
+        if language_type not in ONLY_IN_LATER_SOURCE:
+            return None
+        cause = f"conda-forge's llama.cpp (build 9222) has no architecture for {language_type}, so qpipe writes none."
+        return Problem(cause, "use the converter in llama.cpp's own source, which is newer.")
 
     def runs_of_inputs(self, info: ModelInfo) -> dict[str, int]:
         return {layer: 32 for own in _entries_if_taken(info) if own.columns is not None for layer in own.layers}

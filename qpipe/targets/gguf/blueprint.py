@@ -18,6 +18,8 @@ class Entry:
     rows: Array | None = None  # of a source, in the file's order; None: all, as they are
     columns: Array | None = None  # likewise. They move in runs of a multiple of 32
     change: Callable[[Array], Array] | None = None  # of a float32 tensor's values, once its rows are in order
+    gains: Array | None = None  # of a matrix: what multiplies each of the source's rows
+    is_spare: bool = False  # llama.cpp loads it and never uses it
 
     @property
     def layers(self) -> list[str]:

@@ -48,7 +48,7 @@ def _read_legacy(path: Path) -> dict[str, Array]:
 
 
 def _matrices(info: ModelInfo) -> list[Entry]:
-    return [entry for entry in blueprint_of(info).entries if not entry.is_float32]
+    return [entry for entry in blueprint_of(info).entries if not (entry.is_float32 or entry.is_spare)]
 
 
 def read_imatrix(path: Path, info: ModelInfo, needed: set[str]) -> dict[str, Array]:

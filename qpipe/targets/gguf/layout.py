@@ -6,7 +6,7 @@ from qpipe.checkpoint.tensors import Array
 from qpipe.model.info import FLOAT_ROLES, ModelInfo
 from qpipe.model.mapped.rope import paired_order
 from qpipe.model.mapped.spec import ModelSpec, Module
-from qpipe.targets.gguf.architectures import ANY, Architecture, architecture_of
+from qpipe.targets.gguf.architectures import ANY, Architecture, architecture_of, exact_length
 from qpipe.targets.gguf.blueprint import Blueprint, Entry
 from qpipe.targets.gguf.families import FAMILIES
 from qpipe.targets.gguf.metadata import model_keys
@@ -47,6 +47,13 @@ def blueprint_of(info: ModelInfo) -> Blueprint:
         return FAMILIES[info.config["model_type"]](info).blueprint()
     keys, tensors = model_keys(info.spec)
     return Blueprint(architecture_of(info.spec).name, keys, _mapped_entries(info.spec), tensors)
+
+
+def exact_context(info: ModelInfo) -> int:
+    """The tokens up to which every llama.cpp computes the model. Build 9222 runs no indexer."""
+    if info.spec:
+        return exact_length(info.spec)
+    return min(info.config.get("index_topk") or info.max_positions, info.max_positions)
 
 
 def _entries(name: str, modules: list[Module], rows: Array | None = None) -> list[Entry]:

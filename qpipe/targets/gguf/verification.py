@@ -11,21 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from qpipe.checkpoint.gguf.header import read_gguf
 from qpipe.checkpoint.tensors import Array
 from qpipe.errors import refusal
 from qpipe.evaluate.reference import Streamed, dequantized_reference
 from qpipe.evaluate.scores import divergence, log_probabilities, usual_upset
-from qpipe.model.info import Linear, ModelInfo
-from qpipe.model.stream import Hooks
+from qpipe.model.info import ModelInfo
 from qpipe.support.files import Json
 from qpipe.support.progress import track
 from qpipe.targets.gguf import llama_cpp
-from qpipe.targets.gguf.architectures import exact_length
-from qpipe.targets.gguf.layout import blueprint_of
-from qpipe.targets.gguf.noise import rounded_inputs
+from qpipe.targets.gguf.layout import blueprint_of, exact_context
+from qpipe.targets.gguf.noise import TIPPED, Rounding
 from qpipe.targets.gguf.parity import compare_tokenizers
 from qpipe.targets.gguf.server import serving_vocabulary
 from qpipe.targets.gguf.vision.verification import with_image_prompt
@@ -41,13 +38,9 @@ def _text(tokenizer: Any, tokens: Any) -> str:
     return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).lstrip(" ")
 
 
-def _context(info: ModelInfo) -> int:
-    return exact_length(info.spec) if info.spec else info.max_positions
-
-
 def as_text_gives(tokens: Array, tokenizer: Any, info: ModelInfo) -> Array:
     """llama.cpp's programs take text, so the samples become ones that their own text gives back."""
-    length, rows = min(tokens.shape[1], _context(info)), []
+    length, rows = min(tokens.shape[1], exact_context(info)), []
     for row in tokens.tolist():
         for _ in range(16):
             row, before = tokenizer(_text(tokenizer, row[:length]) or ".", verbose=False).input_ids, row
@@ -58,8 +51,9 @@ def as_text_gives(tokens: Array, tokenizer: Any, info: ModelInfo) -> Array:
     return np.array([row[: min(map(len, rows))] for row in rows])
 
 
-def _rounded(kinds: dict[str, str], linears: list[Linear], inputs: Tensor) -> Tensor:
-    return rounded_inputs(kinds[linears[0].name], inputs)
+def _emulated(trial: Trial, rounding: Rounding) -> Array:
+    model = Streamed(trial.model.source, trial.model.floats, rounding.hooks)
+    return model.run(trial.tokens[:1], "verify: rounded activations").logits(0)
 
 
 def _as_llama_cpp_defines(trial: Trial, changes: Json) -> Trial:
@@ -76,21 +70,17 @@ def verify_build(trial: Trial) -> Outcome:
     with file.open("rb") as opened:
         keys = read_gguf(opened, file.name, str(file), ()).metadata
     checks, facts = compare_tokenizers(trial.tokenizer, model.source.side_files, keys), dict[str, Any]()
-    hooks = Hooks(
-        partial(_rounded, {layer: stored_type(model, own) for own in blueprint.entries for layer in own.layers})
-    )
-    emulated = (
-        Streamed(model.source, model.floats, hooks).run(trial.tokens[:1], "verify: rounded activations").logits(0)
-    )
+    rounding = Rounding({layer: stored_type(model, own) for own in blueprint.entries for layer in own.layers})
+    emulated = _emulated(trial, rounding)
     try:
-        checks.append(_logits(trial, file, emulated))
+        checks.append(_logits(trial, file, emulated, rounding))
         check, facts["sample"] = _generation(trial, file, keys, emulated)
         checks.append(check)
     except RuntimeError as error:  # a verdict on the build, not a crash
         checks.append(Check("llama.cpp", False, str(error)))
     facts |= {"device": "cpu", "ran_on_target_device": trial.device == "cpu"}
     outcome = Outcome(f"llama.cpp {llama_cpp.programs()} on CPU", checks, facts)
-    return with_image_prompt(outcome, trial, file, hooks) if model.info.vision else outcome
+    return with_image_prompt(outcome, trial, file, rounding) if model.info.vision else outcome
 
 
 def _sample_logits(file: Path, tokenizer: Any, threads: int, work: Path, sample: Array) -> Array:
@@ -119,18 +109,25 @@ def open_build(build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
     )
 
 
-def _logits(trial: Trial, file: Path, emulated: Array) -> Check:
+def _logits(trial: Trial, file: Path, emulated: Array, rounding: Rounding) -> Check:
     """Also scores every sample, for the quality gate."""
-    is_mixture, found = trial.model.info.has_routers, np.nan
+    is_mixture = trial.model.info.has_routers
     for index in track(range(len(trial.tokens)), "verify: runtime"):
         logits = _sample_logits(file, trial.tokenizer, trial.threads, trial.work, trial.tokens[index])
         trial.score(index, logits)
         if index == 0:
-            found, noise = (
-                divergence(trial.expected[: len(logits)], own[: len(logits)], is_mixture) for own in (logits, emulated)
-            )
-    limit = NOISE_MULTIPLE * noise + LEAST_LIMIT
-    return Check("logits", found <= limit, f"KL {found:.2g} to the dequantized model (limit {limit:.2g})")
+            first = logits
+
+    def distance(reference: Array, other: Array = first) -> float:
+        return divergence(reference[: len(first)], other[: len(first)], is_mixture)
+
+    found, limit = distance(trial.expected), NOISE_MULTIPLE * distance(trial.expected, emulated) + LEAST_LIMIT
+    detail = f"KL {found:.2g} to the dequantized model (limit {limit:.2g})"
+    if is_mixture and found > limit:
+        tipped = rounding.with_other_ties(lambda own: distance(_emulated(trial, own)), limit)
+        if tipped is not None:
+            return Check("logits", True, detail + TIPPED.format(tipped))
+    return Check("logits", found <= limit, detail)
 
 
 def _generation(trial: Trial, file: Path, keys: Json, emulated: Array) -> tuple[Check, dict[str, str]]:
@@ -140,7 +137,7 @@ def _generation(trial: Trial, file: Path, keys: Json, emulated: Array) -> tuple[
     sample = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(new)}
     if whole[: len(prompt)] != prompt or len(new) < NEW_TOKENS:
         return Check("generation", False, f"{len(new)} of {NEW_TOKENS} tokens after {whole[: len(prompt)]}."), sample
-    judged = np.array([(prompt + new)[: _context(trial.model.info) + 1]])[:, :-1]
+    judged = np.array([(prompt + new)[: exact_context(trial.model.info) + 1]])[:, :-1]
     steps = log_probabilities(dequantized_reference(trial.model, judged, False).logits(0))[len(prompt) - 1 :]
     _without_stops(steps, new, keys)
     miss = float((steps.max(1) - steps[np.arange(len(steps)), new[: len(steps)]]).mean()) if len(steps) else 0.0

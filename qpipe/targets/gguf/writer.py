@@ -1,6 +1,7 @@
 """Writes the file, or the files, that llama.cpp loads."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import numpy as np
 from qpipe.checkpoint.tensors import Array, to_float32
 from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.config.schema import TargetSettings
+from qpipe.errors import refusal
 from qpipe.formats import Quantized
 from qpipe.formats.gguf.packing import block_rows, holding_type
 from qpipe.solver.store import QuantizedModel
@@ -64,7 +66,8 @@ def stored_type(model: QuantizedModel, entry: Entry) -> str:
         return "F32"
     if entry.layers[0] not in model.layers:
         changed = model.stored(entry.sources[0])
-        return _FLOAT_NAMES[(model.source.rows(entry.sources[0]) if changed is None else changed).dtype.name]
+        name = _FLOAT_NAMES[(model.source.rows(entry.sources[0]) if changed is None else changed).dtype.name]
+        return "F16" if name == "BF16" and entry.gains is not None else name  # which rounds the products less
     kind = holding_type(model.format(entry.layers[0]), entry.shape[-1])
     assert kind is not None
     return kind.name.upper()
@@ -79,7 +82,22 @@ def _pieces(model: QuantizedModel, entry: Entry) -> Iterator[Array]:
             yield entry.change(values) if entry.change else values
             continue
         for rows in (order[at : at + _ROWS] for at in range(0, len(order), _ROWS)):
-            piece = block_rows(source, rows) if isinstance(source, Quantized) else source[rows]
+            piece = _stored_rows(source, rows, entry)
             if entry.columns is not None:  # the plan has chosen a type with blocks of 32
                 piece = piece.reshape(len(rows), len(entry.columns) // 32, -1)[:, entry.columns[::32] // 32]
             yield piece
+
+
+def _stored_rows(source: Quantized | Array, rows: Array, entry: Entry) -> Array:
+    """A row's gain goes into its blocks' scales, and its codes stay."""
+    if entry.gains is None:
+        return block_rows(source, rows) if isinstance(source, Quantized) else source[rows]
+    floats = source.scales[rows] if isinstance(source, Quantized) else source[rows]
+    with np.errstate(over="ignore"):
+        scaled = (to_float32(floats) * entry.gains[rows, None]).astype("f4" if floats.dtype == "f4" else "f2")
+    if not np.isfinite(scaled).all():
+        cause = f"{entry.sources[0]} times its multiplier is too large for FP16."
+        raise refusal(cause, "check the multipliers in config.json, or use another target.")
+    if not isinstance(source, Quantized):
+        return scaled
+    return block_rows(replace(source, codes=source.codes[rows], scales=scaled), slice(None))

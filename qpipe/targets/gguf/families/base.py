@@ -19,6 +19,7 @@ from qpipe.targets.gguf import metadata
 from qpipe.targets.gguf.architectures import stretched_length
 from qpipe.targets.gguf.blueprint import Blueprint, Entry
 
+POST_NORM = {"post_attention_layernorm.weight": "post_attention_norm.weight"}
 _EXPERT_LEAVES = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down", "w1": "gate", "w3": "up", "w2": "down"}
 _EXPERTS_A_TOKEN = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts")
 _NAMES = {  # that the package lacks, or has with another ending
@@ -35,10 +36,12 @@ class Family:
     architecture: str
     types: ClassVar[tuple[str, ...]]  # of the language model
     names: ClassVar[dict[str, str]] = {}  # by the name inside a block
+    stacks: ClassVar[dict[str, str]] = {}  # lists of matrices outside the blocks, each stored as one tensor
     fixed: ClassVar[Json] = {}  # settings that llama.cpp has built in
     pairs = False  # llama.cpp turns neighbouring channels together, where the class turns the two halves
     ropes: ClassVar[tuple[str, ...]] = ("default", "linear", "yarn")
     sections: ClassVar[tuple[int, ...]] = ()  # the class's default, of rope that has an axis for each of an image's
+    mixes_blocks = False  # those with experts can lie anywhere
     repeats_head = False  # llama.cpp needs one, even if it is tied
 
     def __init__(self, info: ModelInfo) -> None:
@@ -146,9 +149,11 @@ class Family:
 
     def routing_keys(self) -> Json:
         """Of DeepSeek-V3's router, which several families have."""
-        config, first = self.config, min(own.block or 0 for own in self.info.linears if own.expert is not None)
+        config, sparse = self.config, {own.block or 0 for own in self.info.linears if own.expert is not None}
+        is_regular = self.mixes_blocks or len(sparse) == len(self.kinds) - min(sparse)
+        self.require(is_regular, "a plain MLP after a block with experts")
         return {
-            "leading_dense_block_count": first,
+            "leading_dense_block_count": None if self.mixes_blocks else min(sparse),
             "expert_gating_func": 2,  # sigmoid
             "expert_shared_count": config.get("n_shared_experts") or 0,
             "expert_weights_scale": float(config.get("routed_scaling_factor") or 1),
@@ -166,11 +171,14 @@ class Family:
 
     def _entries(self) -> list[tuple[str, Entry]]:
         info, stacks = self.info, dict[tuple[int | None, str], list[str]]()
-        for name in self.shapes:
+        found = []
+        for module, own in self.stacks.items():
+            sources = tuple(sorted(name for name in self.shapes if f".{module}." in name))
+            found.append((module, Entry(f"{own}.weight", sources, (len(sources), *self.shapes[sources[0]]))))
+        for name in (name for name in self.shapes if self.stacks.keys().isdisjoint(name.split("."))):
             place = block_of(name)
             key = (place[1], pattern_of(name).partition("#.")[2]) if place else (None, name)
             stacks.setdefault(key, []).append(name)
-        found = []
         for (block, label), names in sorted(stacks.items(), key=lambda item: -1 if item[0][0] is None else item[0][0]):
             linear, shape = info.by_weight.get(names[0]), self.shapes[names[0]]
             is_matrix = linear.role not in FLOAT_ROLES if linear else block is None and len(shape) == 2
@@ -211,3 +219,9 @@ def split_rows(entry: Entry, **parts: Array) -> list[Entry]:
         replace(entry, name=f"{block}.{name}.weight", shape=(len(rows), *entry.shape[1:]), rows=rows)
         for name, rows in parts.items()
     ]
+
+
+def copied(entry: Entry, blocks: range) -> list[Entry]:
+    """A tensor, and a copy in each of the blocks where llama.cpp loads one that it never uses."""
+    inside = entry.name.split(".", 2)[2]
+    return [entry, *(replace(entry, name=f"blk.{block}.{inside}", is_spare=True) for block in blocks)]

@@ -1,6 +1,7 @@
 """Families with recurrent blocks: convolutions, Mamba-2, gated DeltaNet or Kimi's delta attention."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
@@ -9,8 +10,9 @@ from qpipe.checkpoint.tensors import Array
 from qpipe.model.info import ModelInfo
 from qpipe.support.files import Json
 from qpipe.targets.gguf.blueprint import Entry
-from qpipe.targets.gguf.families.attention import DeepSeek, Granite
-from qpipe.targets.gguf.families.base import Family, split_rows
+from qpipe.targets.gguf.families.attention import Granite
+from qpipe.targets.gguf.families.base import POST_NORM, Family, split_rows
+from qpipe.targets.gguf.families.latent import DeepSeek
 
 
 def _recurrent(label: str, entry: Entry) -> Entry:
@@ -96,10 +98,52 @@ class GraniteHybrid(Granite):
         return super().adjusted(label, _mamba(label, entry, self.config["mamba_n_groups"]))
 
 
+class FalconH1(Family):
+    """Mamba-2 beside attention in every block. llama.cpp has no keys for its multipliers: the tensors take them."""
+
+    architecture = "falcon-h1"
+    types, ropes = ("falcon_h1",), ("default",)
+    names: ClassVar = {"model.final_layernorm.weight": "output_norm.weight", "pre_ff_layernorm.weight": "ffn_norm"}
+    fixed: ClassVar[Json] = dict.fromkeys(("attention_bias", "mamba_proj_bias", "projectors_bias"), False)
+    fixed |= {"mamba_conv_bias": True}
+
+    def keys(self) -> Json:
+        config = self.config
+        self.require(not (config["mamba_rms_norm"] and config["mamba_norm_before_gate"]), "a norm before Mamba's gate")
+        sizes = (config[f"mamba_{key}"] for key in ("d_conv", "d_state", "n_groups", "n_heads", "d_head"))
+        return super().keys() | _state_keys(*sizes)
+
+    @cached_property
+    def _gains(self) -> dict[str, Array | float]:
+        config = self.config
+        into, heads = config["attention_in_multiplier"], config["mamba_n_heads"]
+        inner, state = heads * config["mamba_d_head"], config["mamba_n_groups"] * config["mamba_d_state"]
+        by_row = np.repeat(config["ssm_multipliers"], [inner, inner, state, state, heads])  # z, x, B, C and dt
+        return {
+            "token_embd": config["embedding_multiplier"],
+            "attn_q": into,
+            "attn_k": into * config["key_multiplier"],
+            "attn_v": into,
+            "attn_output": config["attention_out_multiplier"],
+            "ssm_in": config["ssm_in_multiplier"] * by_row,
+            "ssm_out": config["ssm_out_multiplier"],
+            **dict(zip(("ffn_gate", "ffn_down"), config["mlp_multipliers"], strict=True)),
+        }
+
+    def adjusted(self, label: str, entry: Entry) -> list[Entry]:
+        kind = entry.name.removesuffix(".weight").rpartition(".")[2]
+        if kind == "output_norm":  # it takes the head's, as a tied head already has the embedding's
+            gain = self.config["lm_head_multiplier"] / (self._gains["token_embd"] if self.info.tied else 1)
+            return [replace(entry, change=lambda own: own * np.float32(gain))]
+        gains = np.full(entry.shape[0], self._gains.get(kind, 1), np.float32)
+        entry = replace(entry, gains=gains) if (gains != 1).any() else entry
+        return [_mamba(label, entry, self.config["mamba_n_groups"])]
+
+
 class NemotronH(Family):
     """Each block is one of Mamba-2, attention, an MLP and experts."""
 
-    architecture = "nemotron_h"
+    architecture, mixes_blocks = "nemotron_h", True
     types = ("nemotron_h",)
     fixed: ClassVar[Json] = {"mlp_hidden_act": "relu2", "mamba_hidden_act": "silu", "use_bias": False}
 
@@ -110,7 +154,7 @@ class NemotronH(Family):
 
     def expert_keys(self) -> Json:
         own = {"expert_shared_feed_forward_length": self.config["moe_shared_expert_intermediate_size"]}
-        own |= {"moe_latent_size": self.config.get("moe_latent_size"), "leading_dense_block_count": None}
+        own |= {"moe_latent_size": self.config.get("moe_latent_size")}
         return super().expert_keys() | self.routing_keys() | own
 
     def keys(self) -> Json:
@@ -135,10 +179,7 @@ class NemotronH(Family):
 class Qwen3Next(Family):
     architecture = "qwen3next"
     types: ClassVar[tuple[str, ...]] = ("qwen3_next",)
-    names: ClassVar = {
-        "post_attention_layernorm.weight": "post_attention_norm.weight",
-        "linear_attn.in_proj_qkvz.weight": "attn_qkv.weight",
-    }
+    names: ClassVar = POST_NORM | {"linear_attn.in_proj_qkvz.weight": "attn_qkv.weight"}
     fixed: ClassVar[Json] = {
         "attention_bias": False,
         "norm_topk_prob": True,

@@ -12,6 +12,8 @@ PROJECTORS: dict[str, type[Projector]] = {
     "smolvlm": towers.Idefics3,
     "gemma3": towers.Gemma3,
     "gemma4": towers.Gemma4,
+    "internvl": towers.InternVl,
+    "llama4": towers.Llama4,
     "llava": towers.Llava,
     "mistral3": towers.Pixtral,
     "qwen2_vl": towers.Qwen2Vl,

@@ -15,7 +15,7 @@ from qpipe.targets.base import TEXT_ONLY
 from qpipe.targets.gguf.blueprint import Blueprint, Entry
 
 _WRAPPERS = re.compile(r"^(model\.)?(vision_tower\.|visual\.)?(vision_model\.)?")
-_BLOCK = re.compile(r"(?:encoder\.layers|transformer\.layers|blocks)\.(\d+)\.(.+)")
+_BLOCK = re.compile(r"(?:encoder\.layers?|transformer\.layers|model\.layers|blocks)\.(\d+)\.(.+)")
 _IN_BLOCKS = {
     r"(self_attn|attention)\.([qkv])_proj": r"attn_\2",
     r"(self_attn|attention)\.(o|out)_proj|attn\.proj": "attn_out",
@@ -33,11 +33,11 @@ _ENDING = re.compile(r"(.+?)(?:(?:\.linear)?(\.weight|\.bias|\.(?:in|out)put_m(?
 _ACTIVATIONS = {"gelu": "use_gelu", "gelu_pytorch_tanh": "use_gelu", "silu": "use_silu", "quick_gelu": None}
 _AS_THEY_ARE = {"image_mean": 0, "image_std": 1}
 _COLOURS: dict[str, Json] = {  # the defaults of transformers' image processors
-    "CLIP|Llava|Pixtral|Qwen2": {
+    "CLIP|GotOcr2|Llava|Pixtral|Qwen2": {
         "image_mean": [0.48145466, 0.4578275, 0.40821073],
         "image_std": [0.26862954, 0.26130258, 0.27577711],
     },
-    "Siglip|Gemma3|Idefics3|SmolVLM": {"image_mean": 0.5, "image_std": 0.5},
+    "Siglip|Gemma3|Idefics3|Llama4|SmolVLM": {"image_mean": 0.5, "image_std": 0.5},
     "Gemma4": _AS_THEY_ARE | {"do_normalize": False},
 }
 _BYTES = {"F32": 4, "F16": 2, "BF16": 2, "Q8_0": 34 / 32}
@@ -47,6 +47,9 @@ class Departure(Enum):
     """Of llama.cpp from a model's class, which no file can make up for."""
 
     CLASS_TOKEN_LAST = "puts CLIP's class token after the patches, which moves each patch by one position"
+    POSITIONS_EARLY = "gives each patch the position before its own, and the class token the last"
+    NO_MARKER = "leaves out the markers before an image and between its tiles"
+    BY_COLUMNS = "lists an image's tokens by columns, not by rows"
     SEES_AHEAD = "lets an image's tokens see the later ones in every block"
     NORM_LAST = "normalizes an image's features after their projection"
 
@@ -66,8 +69,10 @@ class Projector(ABC):
 
     kind: ClassVar[str]  # clip.projector_type
     names: ClassVar[dict[str, str | None]]  # patterns, without an ending such as .weight; None: llama.cpp needs none
+    block_names: ClassVar[dict[str, str]] = {}  # likewise, where the usual ones do not do
     defaults: ClassVar[Json]  # of the tower's config
     processor_type: ClassVar[str]  # where its files name none
+    runs_processor = True  # False: transformers' needs torchvision, so verify prepares its one tile by the settings
     fixed: ClassVar[Json] = {}  # settings of that which llama.cpp has built in
     rope_theta: ClassVar[float | None] = None  # likewise
     swaps_square_mlp = True  # llama.cpp takes an MLP as wide as the tower for an old file's, with the names exchanged
@@ -166,11 +171,11 @@ class Projector(ABC):
             "attention.head_count": heads,
             "attention.layer_norm_epsilon": float(tower.get("rms_norm_eps") or tower["layer_norm_eps"]),
         }
-        keys = {f"vision.{key}": value for key, value in (sizes | self._normalization() | self.own_keys()).items()}
+        keys = {f"vision.{key}": value for key, value in (sizes | self.normalization() | self.own_keys()).items()}
         switch = _ACTIVATIONS[activation]
         return {"has_vision_encoder": True, "projector_type": self.kind, **({switch: True} if switch else {}), **keys}
 
-    def _normalization(self) -> Json:
+    def normalization(self) -> Json:
         """llama.cpp divides the pixels by 255 first."""
         kind = str(self.processor.get("image_processor_type") or self.processor_type)
         usual = next((own for name, own in _COLOURS.items() if re.match(name, kind)), {})
@@ -195,7 +200,7 @@ class Projector(ABC):
         parts = _ENDING.fullmatch(_WRAPPERS.sub("", stored))
         assert parts
         block = _BLOCK.fullmatch(parts[1])
-        for pattern, name in (_IN_BLOCKS if block else self.names).items():
+        for pattern, name in (_IN_BLOCKS | self.block_names if block else self.names).items():
             if match := re.fullmatch(pattern, block[2] if block else parts[1]):
                 return name and (f"v.blk.{block[1]}." if block else "") + match.expand(name) + (parts[2] or "")
         self.refuse(f"there is no place for {stored}")

@@ -1,8 +1,10 @@
 """The model's own class on a prompt with an image."""
 
+import math
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from gguf import GGMLQuantizationType, quants
 from PIL import Image
@@ -10,26 +12,28 @@ from torch import Tensor
 
 from qpipe.checkpoint.processor import load_image_processor
 from qpipe.checkpoint.tensors import Array
+from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.model.network import Matmul
 from qpipe.model.opening import open_model
-from qpipe.model.stream import Hooks, StreamedPass, Weights
+from qpipe.model.stream import StreamedPass, Weights
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json
-from qpipe.targets.gguf.noise import rounded_inputs
+from qpipe.targets.gguf.noise import Rounding
 from qpipe.targets.gguf.vision.base import Departure, Projector
+from qpipe.targets.gguf.vision.towers import WHOLE_IMAGE
 from qpipe.targets.image_prompt import model_inputs, placeholders_of
 
 
 class _Rounding(StreamedPass):
     """The hooks see only the language model's layers."""
 
-    def __init__(self, weights: Weights, hooks: Hooks, kinds: dict[str, str]) -> None:
-        super().__init__(weights, hooks)
-        self._kinds = kinds
+    def __init__(self, weights: Weights, rounding: Rounding, kinds: dict[str, str]) -> None:
+        super().__init__(weights, rounding.hooks)
+        self._rounding, self._kinds = rounding, kinds
 
     def matmul(self, call: Matmul) -> Tensor:
         if kind := self._kinds.get(self.model.placement(call.parameter).stored[0]):
-            call.inputs = rounded_inputs(kind, call.inputs)
+            call.inputs = self._rounding.of(kind, call.inputs)
         return super().matmul(call)
 
 
@@ -54,6 +58,10 @@ class ImageReference:
 
     def _prepared(self, picture: Image.Image) -> Json:
         """By the source's own processor, at the size that it has."""
+        if not self._projector.runs_processor:
+            colours = {key: torch.tensor(own) for key, own in self._projector.normalization().items()}
+            pixels = (torch.tensor(np.asarray(picture)) / 255 - colours["image_mean"]) / colours["image_std"]
+            return {"pixel_values": pixels.permute(2, 0, 1)[None]}
         processor = load_image_processor(self._model.source.side_files)
         settings: Json = {
             "do_resize": False,
@@ -80,25 +88,26 @@ class ImageReference:
         return self._logits(StreamedPass(Weights(self._network, self._model.source.floats)), tokens, count, departures)
 
     def dequantized(
-        self, tokens: list[int], count: int, departures: tuple[Departure, ...], rounding: Hooks | None = None
+        self, tokens: list[int], count: int, departures: tuple[Departure, ...], rounding: Rounding | None = None
     ) -> Array:
-        """With `rounding`, which does so in the language model, every matrix's inputs are rounded."""
+        """With `rounding`, every matrix's inputs are rounded."""
         weights = Weights(self._network, self._dequantized)
         own = _Rounding(weights, rounding, self._kinds) if rounding else StreamedPass(weights)
         return self._logits(own, tokens, count, departures)
 
     @torch.no_grad()
     def _logits(self, own: StreamedPass, tokens: list[int], count: int, departures: tuple[Departure, ...]) -> Array:
-        ids, inputs, whole = torch.tensor([tokens]), dict(self._pixels), self._network.module.model
+        if Departure.NO_MARKER in set(self._projector.departures) - set(departures):
+            at, tokenizer = tokens.index(self.image_token), load_tokenizer(self._model.source.side_files)
+            tokens = [*tokens[:at], tokenizer.convert_tokens_to_ids(WHOLE_IMAGE), *tokens[at:]]
+        ids, inputs = torch.tensor([tokens]), dict(self._pixels)
         if self._projector.token_types:
             inputs[self._projector.token_types] = (ids == self.image_token).long()
         if Departure.SEES_AHEAD in departures:
             inputs["attention_mask"] = _masks(ids[0] == self.image_token, self._config.text_config.sliding_window)
         with ExitStack() as hooks:
-            if Departure.CLASS_TOKEN_LAST in departures:
-                hooks.enter_context(whole.vision_tower.embeddings.register_forward_hook(_class_token_last))
-            if Departure.NORM_LAST in departures:
-                hooks.enter_context(whole.embed_vision.register_forward_hook(_norm_last))
+            for name, hook in (_HOOKS[own] for own in departures if own in _HOOKS):
+                hooks.enter_context(self._network.module.get_submodule(name).register_forward_hook(hook))
             return own.forward(ids, logits_to_keep=count, **inputs)[0].numpy()
 
 
@@ -114,6 +123,23 @@ def _class_token_last(embeddings: Any, _: Any, outputs: Tensor) -> Tensor:
     return (outputs - positions).roll(-1, 1) + positions
 
 
+def _positions_early(embeddings: Any, _: Any, outputs: Tensor) -> Tensor:
+    positions = embeddings.position_embeddings[0]
+    return outputs - positions + positions.roll(1, 0)
+
+
 def _norm_last(embedder: Any, _: Any, outputs: Tensor) -> Tensor:
     """The norm has no weights and the projection no bias, so the class's own norm before it changes nothing."""
     return embedder.embedding_pre_projection_norm(outputs)
+
+
+def _by_columns(_: Any, __: Any, outputs: Tensor) -> Tensor:
+    return outputs.unflatten(1, (math.isqrt(outputs.shape[1]), -1)).transpose(1, 2).flatten(1, 2)
+
+
+_HOOKS = {  # on the outputs of a module of the class
+    Departure.CLASS_TOKEN_LAST: ("model.vision_tower.embeddings", _class_token_last),
+    Departure.POSITIONS_EARLY: ("model.vision_tower.embeddings", _positions_early),
+    Departure.NORM_LAST: ("model.embed_vision", _norm_last),
+    Departure.BY_COLUMNS: ("vision_model.vision_adapter", _by_columns),
+}

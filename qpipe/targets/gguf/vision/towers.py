@@ -15,6 +15,7 @@ from qpipe.targets.gguf.blueprint import Blueprint, Entry
 from qpipe.targets.gguf.vision.base import Departure, Probe, Projector
 
 IMAGE_BREAK = "v.token_embd.img_break"  # a row of the language model's embedding
+WHOLE_IMAGE = "<|image|>"  # Llama 4's marker after the tiles
 _SIGLIP = {
     r"embeddings\.patch_embedding": "v.patch_embd",
     r"embeddings\.position_embedding": "v.position_embd",
@@ -192,6 +193,93 @@ class Pixtral(Projector):
     def probe(self) -> Probe:
         side, row = self.patch * self._merge, list[str | int]([_COLUMNS, "[IMG_BREAK]"])
         return Probe(_COLUMNS * side, _ROWS * side, [*(row * _ROWS)[:-1], "[IMG_END]"])
+
+
+class Llama4(Projector):
+    kind, processor_type, rope_theta, swaps_square_mlp = "llama4", "Llama4", 10000, False
+    runs_processor, departures = False, (Departure.NO_MARKER, Departure.BY_COLUMNS)
+    names: ClassVar = {
+        r"patch_embedding": "v.patch_embd",
+        r"class_embedding": "v.class_embd",
+        r"positional_embedding_vlm": "v.position_embd.weight",
+        r"layernorm_(pre|post)": r"v.\1_ln",
+        r"vision_adapter\.mlp\.fc([12])": r"mm.model.mlp.\1",
+        r"multi_modal_projector\.linear_1": "mm.model.fc",
+    }
+    block_names: ClassVar = {r"post_attention_layernorm": "ln2"}
+    defaults: ClassVar = {"hidden_act": "gelu", "layer_norm_eps": 1e-5, "image_size": 448, "patch_size": 14}
+    defaults |= {"num_attention_heads": 16, "num_hidden_layers": 34, "pixel_shuffle_ratio": 0.5}
+
+    @property
+    def _merge(self) -> int:
+        return round(1 / self.tower["pixel_shuffle_ratio"])
+
+    def own_keys(self) -> Json:
+        return {"projector.scale_factor": self._merge}
+
+    def probe(self) -> Probe:
+        count = (self.image_size // self.patch // self._merge) ** 2
+        return Probe(self.image_size, self.image_size, ["<|image_start|>", count, "<|image_end|>"])
+
+    def markers(self) -> list[str]:
+        return [*super().markers(), WHOLE_IMAGE]
+
+
+class InternVl(Projector):
+    """With the small tower. The one of six billion weights has other norms."""
+
+    kind, processor_type, swaps_square_mlp = "internvl", "GotOcr2", False
+    departures = (Departure.POSITIONS_EARLY,)
+    names: ClassVar = {
+        r"embeddings\.cls_token": "v.class_embd",
+        r"embeddings\.mask_token": None,
+        r"embeddings\.patch_embeddings\.projection": "v.patch_embd",
+        r"embeddings\.position_embeddings": "v.position_embd.weight",
+        r"layernorm": "v.post_ln",
+        r"multi_modal_projector\.layer_norm": "mm.model.mlp.0",
+        r"multi_modal_projector\.linear_1": "mm.model.mlp.1",
+        r"multi_modal_projector\.linear_2": "mm.model.mlp.3",
+    }
+    block_names: ClassVar = {
+        r"attention\.projection_layer": "attn_out",
+        r"layernorm_before": "ln1",
+        r"layernorm_after": "ln2",
+        r"lambda_([12])": r"ls\1.weight",
+    }
+    defaults: ClassVar = {"hidden_act": "gelu", "layer_norm_eps": 1e-6, "image_size": 448, "patch_size": 14}
+    defaults |= {"num_attention_heads": 16, "num_hidden_layers": 24}
+    fixed: ClassVar[Json] = {"norm_type": "layer_norm", "use_qk_norm": False, "use_absolute_position_embeddings": True}
+
+    def _side(self, key: str) -> int:
+        sides = set(np.ravel(self.tower[key]).tolist())
+        self.require(len(sides) == 1, f"{key}={self.tower[key]}")
+        return int(sides.pop())
+
+    @property
+    def patch(self) -> int:
+        return self._side("patch_size")
+
+    @property
+    def image_size(self) -> int:
+        return self._side("image_size")
+
+    @property
+    def _merge(self) -> int:
+        return round(1 / self.config.get("downsample_ratio", 0.5))
+
+    def own_keys(self) -> Json:
+        self.require(self.config.get("vision_feature_layer", -1) == -1, "features from before its last block")
+        strategy = self.config.get("vision_feature_select_strategy", "default")
+        self.require(strategy == "default", f"the strategy {strategy} for its features")
+        return {
+            "projector.scale_factor": self._merge,
+            "preproc_min_tiles": int(self.processor.get("min_patches", 1)),
+            "preproc_max_tiles": int(self.processor.get("max_patches", 12)),
+        }
+
+    def probe(self) -> Probe:
+        count = (self.image_size // self.patch // self._merge) ** 2
+        return Probe(self.image_size, self.image_size, ["<img>", count, "</img>"])
 
 
 class Qwen2Vl(Projector):

@@ -12,8 +12,8 @@ from qpipe.checkpoint.gguf.header import read_gguf
 from qpipe.checkpoint.tensors import Array
 from qpipe.errors import one_line
 from qpipe.evaluate.scores import divergence, log_probabilities
-from qpipe.model.stream import Hooks
 from qpipe.support.progress import track
+from qpipe.targets.gguf.noise import TIPPED, Rounding
 from qpipe.targets.gguf.server import MEDIA_MARKER, Server, serving
 from qpipe.targets.gguf.vision import MMPROJ_FILE, projector_of
 from qpipe.targets.gguf.vision.base import Departure, Probe
@@ -48,7 +48,7 @@ class _Answer:
         return np.concatenate([np.maximum(own, -80), np.log(np.maximum(rest, 1e-5))], 1)
 
 
-def with_image_prompt(outcome: Outcome, trial: Trial, file: Path, rounding: Hooks) -> Outcome:
+def with_image_prompt(outcome: Outcome, trial: Trial, file: Path, rounding: Rounding) -> Outcome:
     try:
         return _compared(outcome, trial, file, rounding)
     except MemoryError:
@@ -57,7 +57,7 @@ def with_image_prompt(outcome: Outcome, trial: Trial, file: Path, rounding: Hook
         return replace(outcome, checks=[*outcome.checks, Check(CHECK, False, one_line(error))])
 
 
-def _compared(outcome: Outcome, trial: Trial, file: Path, rounding: Hooks) -> Outcome:
+def _compared(outcome: Outcome, trial: Trial, file: Path, rounding: Rounding) -> Outcome:
     projector, mmproj = projector_of(trial.model.info), trial.build / MMPROJ_FILE
     with mmproj.open("rb") as opened:
         written = read_gguf(opened, mmproj.name, str(mmproj)).tensors
@@ -92,7 +92,7 @@ def _compared(outcome: Outcome, trial: Trial, file: Path, rounding: Hooks) -> Ou
 
 
 def _fidelity(
-    answer: _Answer, reference: ImageReference, known: tuple[Departure, ...], rounding: Hooks, is_mixture: bool
+    answer: _Answer, reference: ImageReference, known: tuple[Departure, ...], rounding: Rounding, is_mixture: bool
 ) -> tuple[Check, tuple[Departure, ...]]:
     """Also the departures that this llama.cpp has: a later one may follow the class more closely."""
     results, least = {}, WITH_ROUTERS if is_mixture else LEAST_LIMIT
@@ -107,6 +107,12 @@ def _fidelity(
     best = min(results, key=lambda own: results[own][0])
     found, limit = results[best]
     detail = f"KL {found:.2g} to the dequantized model on {len(answer.tokens)} tokens (limit {limit:.2g})"
+
+    def distance(own: Rounding) -> float:
+        return divergence(answer.coarse(reference.dequantized(*answer.judged, best, own)), answer.coarse(), True)
+
+    if is_mixture and found > limit and (tipped := rounding.with_other_ties(distance, limit)) is not None:
+        return Check(CHECK, True, detail + TIPPED.format(tipped)), best
     return Check(CHECK, found <= limit, detail), best
 
 
