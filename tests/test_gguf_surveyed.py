@@ -29,7 +29,7 @@ GEMMA3N = {"num_hidden_layers": 25, "num_kv_shared_layers": 5, "layer_types": ([
 GEMMA3N |= {"activation_sparsity_pattern": [0.95] * 10 + [0.0] * 15, "intermediate_size": [256] * 25, "hidden_size": 64}
 GEMMA3N |= {"laurel_rank": 64, "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 100}
 INDEXERS = {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"], "index_topk": 128}
-INDEXERS |= {"mlp_layer_types": ["dense", "sparse", "sparse"]}
+INDEXERS |= {"mlp_layer_types": ["dense", "sparse", "sparse"], "index_head_dim": 128}
 CASES = {  # the type, and changes to its config
     **{name: (name, {}) for name in ("cohere2", "glm4", "glm4_moe", "glm4_moe_lite", "granite", "lfm2", "lfm2_moe")},
     **{name: (name, {}) for name in ("minimax_m2", "ministral3", "olmo2", "olmo3", "gemma4_text")},

@@ -103,9 +103,9 @@ CASES = {  # the type, changes to its config, its image processor's settings, an
 }
 
 
-def source_of(case, folder):
+def source_of(case, folder, **tower):
     kind, changes, processor, markers = CASES[case]
-    source = write_tiny(kind, folder / "m", **changes)
+    source = write_tiny(kind, folder / "m", **changes | {"vision_config": changes.get("vision_config", {}) | tower})
     (source / "preprocessor_config.json").write_text(json.dumps(COLOURS | processor))
     tokenizer = Tokenizer.from_file(str(source / "tokenizer.json"))
     tokenizer.add_special_tokens(markers)
@@ -121,6 +121,12 @@ def _clip(tensors):
             tensors[name] = torch.tensor(1.5 if match[1] == "max" else -1.2)
 
 
+def nest(tensors):
+    """As in the published checkpoints."""
+    for name in [name for name in tensors if name.startswith("vision_tower.")]:
+        tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
+
+
 def vision_types(build):
     return {own.name: own.tensor_type.name for own in GGUFReader(build.folder / MMPROJ_FILE).tensors}
 
@@ -130,11 +136,10 @@ def test_llama_cpp_sees_what_transformers_sees(case, tmp_path):
     build = gguf(source_of(case, tmp_path), "quant=none", "verify.max_kl=9", "verify.samples=1")
     verdict, departs = build.verify(), any("WARNING: unlike this model" in note for note in build.plan.notes)
     assert failed_checks(verdict) == {} and set(vision_types(build).values()) == {"F32"}
+    assert departs == (case in ("llava", "gemma4", "internvl", "llama4"))
     assert (
-        departs
-        == (case in ("llava", "gemma4", "internvl", "llama4"))
-        == ("from the source as it is" in str(verdict["notes"]))
-    )
+        departs == ("from the source as it is" in str(verdict["notes"])) or case == "internvl"
+    )  # later source has none
     assert verdict["other_kl"][ON_AN_IMAGE] < (1e-4 if "moe" in case else 1e-5)
 
 
@@ -222,7 +227,7 @@ def test_a_size_limit_covers_both_files(tmp_path):
         ("gemma3", {"num_hidden_layers": 3}, "nothing for v.blk.2."),
         ("gemma3", {"patch_size": "big"}, "absent or damaged"),
         ("qwen2_5_vl", {"window_size": 56}, "window_size=56"),
-        ("internvl", {"use_qk_norm": True}, "use_qk_norm=True"),
+        ("internvl", {"image_size": [8, 32]}, "image_size=[8, 32]"),
         ("mistral3", {"rope_parameters": {"rope_type": "axial", "rope_theta": 50.0}}, "rope_theta=50"),
     ],
 )
@@ -248,10 +253,6 @@ def test_every_type_is_tested_and_in_the_docs():
 
 @pytest.mark.parametrize("case", ["gemma3", "llava"])
 def test_the_names_of_the_published_checkpoints_give_the_same_files(case, tmp_path):
-    def nest(tensors):
-        for name in [name for name in tensors if name.startswith("vision_tower.")]:
-            tensors[name.replace("vision_tower.", "vision_tower.vision_model.")] = tensors.pop(name)
-
     flat = hashes(gguf(source := source_of(case, tmp_path), *Q8).folder)
     edit_tensors(source, nest)
     build = gguf(source, *Q8, "verify.samples=1")

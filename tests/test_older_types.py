@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from qpipe.checkpoint.probes import PROBES
 from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.errors import Refusal
+from qpipe.targets.gguf import parity
 from qpipe.targets.openvino.tokenizer import try_tokenizer
 from tests.families import logits_of, new_model, saved
 from tests.logits import TOKENS, assert_generates, assert_reads_as
@@ -198,6 +199,27 @@ def test_a_tiktoken_vocabulary(tmp_path):
     assert [ours(probe).input_ids for probe in PROBES] == [own.encode(probe) for probe in PROBES]
     assert ours("<|endoftext|><|im_end|>").input_ids == [len(ranks), len(ranks) + 2]
     try_tokenizer(folder)
+
+
+def test_kimis_vocabulary(tmp_path):
+    upper, lower = (rf"[{own}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for own in (r"\p{Lu}\p{Lt}", r"\p{Ll}"))
+    lead, ending = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    pattern = rf"[\p{{Han}}]+|{lead}{upper}*{lower}+{ending}|{lead}{upper}+{lower}*{ending}"
+    pattern += r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    words = [b"t'", b"12", b"34", b"45", b"  ", b" c", b"\x9e\xe3", b" \xe6"]  # the last two span the ends of Han
+    ranks = {token: rank for rank, token in enumerate([bytes([byte]) for byte in range(256)] + words)}
+    added = {str(len(ranks) + at): {"content": text, "special": True} for at, text in ((1, "[EOS]"), (255, "[PAD]"))}
+    settings = {"tokenizer_class": "TikTokenTokenizer", "added_tokens_decoder": added, "eos_token": "[EOS]"}
+    folder = remote_tokenizer(tmp_path / "t", **settings)
+    (folder / "tiktoken.model").write_bytes(b"".join(b"%s %d\n" % (base64.b64encode(k), v) for k, v in ranks.items()))
+    own = tiktoken.Encoding("own", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+    ours = load_tokenizer(folder)
+    assert [ours(probe).input_ids for probe in PROBES] == [own.encode(probe) for probe in PROBES]
+    assert ours("[EOS][PAD]").input_ids == [len(ranks) + 1, len(ranks) + 255]
+    parity.try_tokenizer(folder)
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="Own")
+    with pytest.raises(Refusal, match="does not say how Own splits text"):
+        load_tokenizer(folder)
 
 
 def test_a_byte_pair_vocabulary(tiny, tmp_path):

@@ -169,7 +169,7 @@ class NemotronH(Family):
             config[key] for key in ("conv_kernel", "ssm_state_size", "n_groups", "mamba_num_heads", "mamba_head_dim")
         )
         own = {"feed_forward_length": widths, "attention.head_count_kv": self.kv_heads_by_block()}
-        own["attention.layer_norm_rms_epsilon"] = config["layer_norm_epsilon"]
+        own |= {f"attention.layer_norm_{key}": config["layer_norm_epsilon"] for key in ("rms_epsilon", "epsilon")}
         return super().keys() | _state_keys(*sizes) | own
 
     def adjusted(self, label: str, entry: Entry) -> list[Entry]:

@@ -77,6 +77,7 @@ class Projector(ABC):
     rope_theta: ClassVar[float | None] = None  # likewise
     swaps_square_mlp = True  # llama.cpp takes an MLP as wide as the tower for an old file's, with the names exchanged
     token_types: ClassVar[str | None] = None  # the class's argument that marks an image's tokens
+    server_words: ClassVar[tuple[str, ...]] = ()  # which keep llama-server from resizing the probe
     departures: tuple[Departure, ...] = ()  # of build 9222; the last is the first that later builds lack
 
     def __init__(self, info: ModelInfo) -> None:

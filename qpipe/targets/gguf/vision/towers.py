@@ -341,6 +341,7 @@ class Qwen3Vl(Qwen2Vl):
     """Qwen3.5's is the same, with no DeepStack."""
 
     kind, splits_qkv, swaps_square_mlp = "qwen3vl_merger", False, False
+    server_words = ("--image-min-tokens", "1")
     names: ClassVar = Qwen2Vl.names | {
         r"pos_embed": "v.position_embd",
         r"deepstack_merger_list\.(\d+)\.(?:linear_)?(norm|fc1|fc2)": r"v.deepstack.\1.\2",

@@ -25,7 +25,7 @@ CHECK = "image prompt"
 NEW_TOKENS, LIKELIEST = 32, 256
 NOISE_MULTIPLE = 4  # more than for text: the noise varies more over so few tokens
 LEAST_LIMIT, WITH_ROUTERS = 5e-5, 5e-4  # a router's near tie at one of the image's tokens moves the whole answer
-_ASCII = r"root ::= [ -~\n]+"  # the server reports no probabilities for a part of a character
+_ASCII = r"root ::= [ -~\n] root"  # without end. The server reports no probabilities for a part of a character
 _SPARE = 256  # room in the context, for the markers and the answer
 
 
@@ -67,7 +67,7 @@ def _compared(outcome: Outcome, trial: Trial, file: Path, rounding: Rounding) ->
     reference = ImageReference(trial.model, projector, kinds, picture)
     context = sum(own for own in probe.pieces if isinstance(own, int)) + _SPARE
     context += len(trial.tokenizer(text := prompt_with(MEDIA_MARKER, trial.tokenizer)).input_ids)
-    sizes = ("-c", context, "-b", context, "-ub", context, "--image-min-tokens", 1)
+    sizes = ("-c", context, "-b", context, "-ub", context, *projector.server_words)
     next(steps)
     with serving(file, "--mmproj", mmproj, "--no-mmproj-offload", "-t", trial.threads, *sizes) as server:
         answer = _ask(server, text, picture, probe, reference)
@@ -128,7 +128,6 @@ def _ask(server: Server, text: str, picture: Image.Image, probe: Probe, referenc
         n_predict=NEW_TOKENS,
         n_probs=LIKELIEST,
         temperature=0,
-        ignore_eos=True,
         grammar=_ASCII,
         logit_bias=[[token, False] for token in reference.placeholders],
     )
