@@ -67,7 +67,7 @@ def _compared(outcome: Outcome, trial: Trial, file: Path, rounding: Rounding) ->
     reference = ImageReference(trial.model, projector, kinds, picture)
     context = sum(own for own in probe.pieces if isinstance(own, int)) + _SPARE
     context += len(trial.tokenizer(text := prompt_with(MEDIA_MARKER, trial.tokenizer)).input_ids)
-    sizes = ("-c", context, "-b", context, "-ub", context, *projector.server_words)
+    sizes = ("-c", str(context), "-b", str(context), "-ub", str(context), *projector.server_words)
     next(steps)
     with serving(file, "--mmproj", mmproj, "--no-mmproj-offload", "-t", trial.threads, *sizes) as server:
         answer = _ask(server, text, picture, probe, reference)
