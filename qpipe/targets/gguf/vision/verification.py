@@ -12,8 +12,8 @@ from qpipe.checkpoint.gguf.header import read_gguf
 from qpipe.checkpoint.tensors import Array
 from qpipe.errors import one_line
 from qpipe.evaluate.scores import divergence, log_probabilities
-from qpipe.model.stream import Hooks
 from qpipe.support.progress import track
+from qpipe.targets.gguf.noise import TIPPED, Rounding
 from qpipe.targets.gguf.server import MEDIA_MARKER, Server, serving
 from qpipe.targets.gguf.vision import MMPROJ_FILE, projector_of
 from qpipe.targets.gguf.vision.base import Departure, Probe
@@ -25,7 +25,7 @@ CHECK = "image prompt"
 NEW_TOKENS, LIKELIEST = 32, 256
 NOISE_MULTIPLE = 4  # more than for text: the noise varies more over so few tokens
 LEAST_LIMIT, WITH_ROUTERS = 5e-5, 5e-4  # a router's near tie at one of the image's tokens moves the whole answer
-_ASCII = r"root ::= [ -~\n]+"  # the server reports no probabilities for a part of a character
+_ASCII = r"root ::= [ -~\n] root"  # without end. The server reports no probabilities for a part of a character
 _SPARE = 256  # room in the context, for the markers and the answer
 
 
@@ -48,7 +48,7 @@ class _Answer:
         return np.concatenate([np.maximum(own, -80), np.log(np.maximum(rest, 1e-5))], 1)
 
 
-def with_image_prompt(outcome: Outcome, trial: Trial, file: Path, rounding: Hooks) -> Outcome:
+def with_image_prompt(outcome: Outcome, trial: Trial, file: Path, rounding: Rounding) -> Outcome:
     try:
         return _compared(outcome, trial, file, rounding)
     except MemoryError:
@@ -57,7 +57,7 @@ def with_image_prompt(outcome: Outcome, trial: Trial, file: Path, rounding: Hook
         return replace(outcome, checks=[*outcome.checks, Check(CHECK, False, one_line(error))])
 
 
-def _compared(outcome: Outcome, trial: Trial, file: Path, rounding: Hooks) -> Outcome:
+def _compared(outcome: Outcome, trial: Trial, file: Path, rounding: Rounding) -> Outcome:
     projector, mmproj = projector_of(trial.model.info), trial.build / MMPROJ_FILE
     with mmproj.open("rb") as opened:
         written = read_gguf(opened, mmproj.name, str(mmproj)).tensors
@@ -67,7 +67,7 @@ def _compared(outcome: Outcome, trial: Trial, file: Path, rounding: Hooks) -> Ou
     reference = ImageReference(trial.model, projector, kinds, picture)
     context = sum(own for own in probe.pieces if isinstance(own, int)) + _SPARE
     context += len(trial.tokenizer(text := prompt_with(MEDIA_MARKER, trial.tokenizer)).input_ids)
-    sizes = ("-c", context, "-b", context, "-ub", context, "--image-min-tokens", 1)
+    sizes = ("-c", str(context), "-b", str(context), "-ub", str(context), *projector.server_words)
     next(steps)
     with serving(file, "--mmproj", mmproj, "--no-mmproj-offload", "-t", trial.threads, *sizes) as server:
         answer = _ask(server, text, picture, probe, reference)
@@ -93,7 +93,7 @@ def _compared(outcome: Outcome, trial: Trial, file: Path, rounding: Hooks) -> Ou
 
 
 def _fidelity(
-    answer: _Answer, reference: ImageReference, known: tuple[Departure, ...], rounding: Hooks, is_mixture: bool
+    answer: _Answer, reference: ImageReference, known: tuple[Departure, ...], rounding: Rounding, is_mixture: bool
 ) -> tuple[Check, tuple[Departure, ...]]:
     """Also the departures that this llama.cpp has: a later one may follow the class more closely."""
     results, least = {}, WITH_ROUTERS if is_mixture else LEAST_LIMIT
@@ -108,6 +108,12 @@ def _fidelity(
     best = min(results, key=lambda own: results[own][0])
     found, limit = results[best]
     detail = f"KL {found:.2g} to the dequantized model on {len(answer.tokens)} tokens (limit {limit:.2g})"
+
+    def distance(own: Rounding) -> float:
+        return divergence(answer.coarse(reference.dequantized(*answer.judged, best, own)), answer.coarse(), True)
+
+    if is_mixture and found > limit and (tipped := rounding.with_other_ties(distance, limit)) is not None:
+        return Check(CHECK, True, detail + TIPPED.format(tipped)), best
     return Check(CHECK, found <= limit, detail), best
 
 
@@ -123,7 +129,6 @@ def _ask(server: Server, text: str, picture: Image.Image, probe: Probe, referenc
         n_predict=NEW_TOKENS,
         n_probs=LIKELIEST,
         temperature=0,
-        ignore_eos=True,
         grammar=_ASCII,
         logit_bias=[[token, False] for token in reference.placeholders],
     )
