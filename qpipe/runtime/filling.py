@@ -1,8 +1,7 @@
 """Puts a checkpoint's tensors into a transformers model that has none yet. Every one is accounted for."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,16 +9,16 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from qpipe.checkpoint.packed_layers import MARKS, StoredLayer
-from qpipe.checkpoint.packed_weights import GroupedWeight, Weight, some_rows
 from qpipe.errors import refusal, some_of
 from qpipe.model import compat
 from qpipe.model.compat import Conversions, Placement
 from qpipe.model.tensors import as_slice, predicts_ahead
-from qpipe.runtime.layers import PackedLinear, unstack_experts
+from qpipe.runtime.experts import unstack_experts
+from qpipe.runtime.layers import PackedLinear
+from qpipe.runtime.layouts import Setting
 from qpipe.runtime.placing import device_of
-from qpipe.runtime.products import Setting
+from qpipe.runtime.reading import Contents, LayerReader
 
-Read = Callable[[StoredLayer], Weight]
 _ANY_WIDTH = 64  # in place of a packed layer's inputs, which its class says
 
 
@@ -32,8 +31,24 @@ def _outputs(group: dict[str, Tensor]) -> int:
     )
 
 
+def assembled(placement: Placement, tensors: dict[str, Tensor], shape: torch.Size) -> Tensor | None:
+    """A float parameter of this shape, from the checkpoint's tensors."""
+    stored = {key: tensors[key] for key in placement.stored}
+    if placement.convert:
+        return placement.convert(stored)
+    if placement.whole:
+        return stored[placement.stored[0]].mT if placement.transposed else stored[placement.stored[0]]
+    joined = next(iter(stored.values())).new_zeros(shape)
+    for expert, piece in ((expert, piece) for expert, own in placement.pieces.items() for piece in own):
+        joined[expert, as_slice(piece.into)] = stored[piece.stored]
+    return joined if placement.pieces else None
+
+
 class Filler:
-    def __init__(self, model: Any, tensors: dict[str, Tensor]) -> None:
+    def __init__(self, model: Any, contents: Contents) -> None:
+        self._contents, tensors = contents, contents.tensors
+        self.float_placements = dict[str, Placement]()  # of what it has filled, by the model's names
+        self.twins = dict[str, str]()  # a tied parameter that is not stored -> the one that is
         groups: dict[str, dict[str, Tensor]] = {}
         for name, tensor in tensors.items():
             groups.setdefault(name.rpartition(".")[0], {})[name.rpartition(".")[2]] = tensor
@@ -45,9 +60,9 @@ class Filler:
         }
         shapes = {name: tuple(own.shape) for name, own in self._floats.items()}
         shapes |= {name: (_outputs(own), _ANY_WIDTH) for name, own in self._packed.items()}
-        self._placed, self._divisors = Conversions(model).place(shapes), dict[str, Tensor]()
+        self._placed, self._divisors = Conversions(model).place(shapes), dict[str, str]()
         for name in (name for name in self._placed.unplaced if name.endswith(".scales")):
-            self._divisors[name.rsplit(".", 2)[0]] = self._floats[name]  # AWQ's, for an activation
+            self._divisors[name.rsplit(".", 2)[0]] = name  # AWQ's, for an activation
 
     def size_of(self, part: str) -> int:
         names = (
@@ -57,7 +72,7 @@ class Filler:
             own.nbytes for name in names for own in (self._packed.get(name) or {"": self._floats[name]}).values()
         )
 
-    def put_layers(self, read: Read, places: dict[str, torch.device], setting: Setting) -> None:
+    def put_layers(self, places: dict[str, torch.device], setting: Setting) -> None:
         if not self._packed:
             raise refusal("the checkpoint has no quantized layer.", "load a float model with transformers.")
         model, stray = (
@@ -68,7 +83,7 @@ class Filler:
             owner, _, key = name.rpartition(".")
             own = replace(setting, device=device_of(owner, places)) if self._is_layer(placement) else setting
             if placement.apart and self._is_layer(placement):
-                self._put_experts(name, placement, read, own)
+                self._put_experts(name, placement, own)
             elif not self._is_layer(placement):
                 continue
             elif (
@@ -76,7 +91,7 @@ class Filler:
                 and isinstance(model.get_submodule(owner), nn.Linear | Conv1D)
                 and (placement.whole or placement.pieces)
             ):
-                self._put_layer(owner, placement, read, own)
+                self._put_layer(owner, placement, own)
             else:
                 stray += placement.stored
         if stray:
@@ -89,34 +104,27 @@ class Filler:
         first = placement.stored[0]
         return any(name in self._packed for name in placement.stored) or (placement.apart and first.endswith(".weight"))
 
-    def _reader(
-        self, name: str, outputs: int, inputs: int, read: Read, transposed: bool = False
-    ) -> Callable[[], Weight]:
+    def _reader(self, name: str, outputs: int, inputs: int, transposed: bool = False) -> LayerReader:
         if name not in self._packed:
             raise refusal(
                 f"{name} is float, unlike the layers that its class joins it with.", "fetch the checkpoint again."
             )
-        layer = StoredLayer(name.removesuffix(".weight"), self._packed[name], outputs, inputs, transposed)
         divisors = self._divisors.get(name.rsplit(".", 2)[0])
-        if divisors is None or divisors.shape != (inputs,) or bool((divisors == 1).all()):
-            return partial(read, layer)
-        return lambda: (
-            replace(own, input_factors=1 / divisors.float()) if isinstance(own := read(layer), GroupedWeight) else own
-        )
+        divisors = divisors if divisors and self._floats[divisors].shape == (inputs,) else None
+        layer, keys = name.removesuffix(".weight"), tuple(self._packed[name])
+        return LayerReader(self._contents, layer, keys, outputs, inputs, transposed, divisors)
 
-    def _put_layer(self, owner: str, placement: Placement, read: Read, setting: Setting) -> None:
+    def _put_layer(self, owner: str, placement: Placement, setting: Setting) -> None:
         module = self._model.get_submodule(owner)
         outputs, inputs = module.weight.shape[::-1] if isinstance(module, Conv1D) else module.weight.shape
         if module.bias is not None and (
             absent := [own for own in placement.stored if "bias" not in self._packed.get(own, {"bias": 0})]
         ):
             StoredLayer(absent[0].removesuffix(".weight"), {}, outputs, inputs).get("bias")
-        readers = [
-            self._reader(placement.stored[0], outputs, inputs, read, isinstance(module, Conv1D) and self._is_turned)
-        ]
+        readers = [self._reader(placement.stored[0], outputs, inputs, isinstance(module, Conv1D) and self._is_turned)]
         for number, piece in enumerate(placement.pieces.get(None, [])):
-            whole = self._reader(piece.stored, _outputs(self._packed.get(piece.stored, {})), inputs, read)
-            readers[number:] = [partial(_rows_of, whole, as_slice(piece.rows))]
+            whole = self._reader(piece.stored, _outputs(self._packed.get(piece.stored, {})), inputs)
+            readers[number:] = [replace(whole, rows=as_slice(piece.rows))]
         self._model.set_submodule(owner, PackedLinear(readers, (outputs, inputs), setting))
 
     @cached_property
@@ -129,7 +137,7 @@ class Filler:
             for group in [self._packed.get(self._placed.placements[f"{name}.weight"].stored[0], {})]
         )
 
-    def _put_experts(self, name: str, placement: Placement, read: Read, setting: Setting) -> None:
+    def _put_experts(self, name: str, placement: Placement, setting: Setting) -> None:
         if not placement.pieces:
             cause = f"the checkpoint does not fit config.json: {self._placed.misshapen[placement.stored[0]]}."
             raise refusal(cause, "fetch both again.")
@@ -137,38 +145,35 @@ class Filler:
         outputs = len(pieces[0].rows)
         inputs = sizes[1] if sizes[0] == outputs * len(pieces) else sizes[0]
 
-        def layer(stored: str) -> nn.Module:
+        def layer(number: int, stored: str) -> nn.Module:
             if stored in self._packed:  # the class adds its own stack of biases
                 self._packed[stored] = {key: own for key, own in self._packed[stored].items() if key != "bias"}
-                return PackedLinear([self._reader(stored, outputs, inputs, read)], (outputs, inputs), setting)
+                return PackedLinear([self._reader(stored, outputs, inputs)], (outputs, inputs), setting)
             plain = nn.Linear(inputs, outputs, bias=False, device="meta")
             plain.weight = nn.Parameter(self._floats[stored].to(setting.device, setting.dtype, copy=True), False)
+            own_name = f"{name.rpartition('.')[0]}.{number}.{stored.split('.')[-2]}.weight"
+            self.float_placements[own_name] = Placement([stored], whole=True)
             return plain
 
         experts = [
-            {own.stored.split(".")[-2]: layer(own.stored) for own in found} for found in placement.pieces.values()
+            {own.stored.split(".")[-2]: layer(number, own.stored) for own in found}
+            for number, found in enumerate(placement.pieces.values())
         ]
         unstack_experts(self._model, name, experts, alternate=pieces[0].into.step > 1)
 
-    def _values(self, name: str) -> Tensor | None:
+    def _values(self, name: str, shape: torch.Size) -> Tensor | None:
         if (placement := self._placed.placements.get(name)) is None:
             return None
-        stored = {key: self._floats[key] for key in placement.stored}
-        if placement.convert:
-            return placement.convert(stored)
-        if placement.whole:
-            return stored[placement.stored[0]].mT if placement.transposed else stored[placement.stored[0]]
-        joined = next(iter(stored.values())).new_zeros(self._model.get_parameter(name).shape)
-        for expert, piece in ((expert, piece) for expert, own in placement.pieces.items() for piece in own):
-            joined[expert, as_slice(piece.into)] = stored[piece.stored]
-        return joined if placement.pieces else None
+        self.float_placements[name] = placement
+        return assembled(placement, self._floats, shape)
 
     def put_floats(self, places: dict[str, torch.device]) -> None:
         model, faults, names = self._model, list[str](), dict[Tensor, list[str]]()
         for name, parameter in model.named_parameters(remove_duplicate=False):
             names.setdefault(parameter, []).append(name)  # tied ones have several
         for empty, tied in ((own, tied) for own, tied in names.items() if own.is_meta):
-            stored = {name: found for name in tied if (found := self._values(name)) is not None}
+            stored = {name: found for name in tied if (found := self._values(name, empty.shape)) is not None}
+            self.twins |= {name: next(iter(stored)) for name in tied if stored and name not in stored}
             shared, made = next(iter(stored.values()), None), dict[torch.device, nn.Parameter]()
             for name in tied:
                 found, device, (owner, _, key) = stored.get(name, shared), device_of(name, places), name.rpartition(".")
@@ -187,7 +192,7 @@ class Filler:
         if faults:
             raise refusal(f"the checkpoint does not fit config.json: {some_of(faults)}.", "fetch both again.")
         for name, buffer in list(model.named_buffers(remove_duplicate=False)):
-            found, (owner, _, key) = self._values(name), name.rpartition(".")
+            found, (owner, _, key) = self._values(name, buffer.shape), name.rpartition(".")
             own = buffer if found is None or found.shape != buffer.shape else found.to(buffer.dtype, copy=True)
             setattr(
                 model.get_submodule(owner), key, own.to(device_of(name, {"": next(iter(places.values()))} | places))
@@ -206,7 +211,3 @@ class Filler:
             if not (name in spare or self._is_spare(name) or name.endswith((".k_scale", ".v_scale", ".scales")))
             and not (name.endswith(".bias") and name.removesuffix("bias") + "weight" in self._packed)
         ]
-
-
-def _rows_of(read: Callable[[], Weight], rows: slice) -> Weight:
-    return some_rows(read(), rows)

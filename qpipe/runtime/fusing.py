@@ -17,10 +17,15 @@ _waiting = threading.local()  # the outputs of the last fused product that are s
 class _Part(nn.Module):
     """Answers for one layer. The model calls them in turn with one tensor, and the first call computes them all."""
 
-    def __init__(self, fused: PackedLinear, sizes: list[int], number: int, own: PackedLinear) -> None:
+    def __init__(self, fused: PackedLinear, sizes: list[int], number: int) -> None:
         super().__init__()
-        self.weight = own.weight  # for a class that asks it for its type
         self._fused, self._sizes, self._number = (fused,), sizes, number  # in a tuple, it is not a submodule here
+
+    @property
+    def weight(self) -> Tensor:
+        """For a class that asks it for its type."""
+        start = sum(self._sizes[: self._number])
+        return self._fused[0].weight_rows(slice(start, start + self._sizes[self._number]))
 
     def forward(self, inputs: Tensor) -> Tensor:
         owner, given, parts = getattr(_waiting, "product", None) or (None, None, {})
@@ -50,7 +55,7 @@ def _share(module: nn.Module, names: tuple[str, ...], layers: list[PackedLinear]
     fused = PackedLinear([own.readers[0] for own in layers], (sum(sizes), first.in_features), first.setting)
     module.add_module(fused_name, fused)
     for number, name in enumerate(names):
-        module.add_module(name, _Part(fused, sizes, number, layers[number]))
+        module.add_module(name, _Part(fused, sizes, number))
 
 
 def fuse_attention(model: nn.Module) -> int:

@@ -3,23 +3,24 @@
 import os
 import warnings
 from collections.abc import Mapping
-from dataclasses import replace
 from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AutoConfig, GenerationConfig
 
-from qpipe.checkpoint.packed_layers import StoredLayer, reader_of
-from qpipe.checkpoint.packed_weights import ByteWeight, Weight
+from qpipe.checkpoint.packed_layers import reader_of
 from qpipe.errors import nearest, one_line, refusal, some_of
 from qpipe.model.classes import empty_model
 from qpipe.runtime import placing
 from qpipe.runtime.filling import Filler
 from qpipe.runtime.fusing import fuse_attention, fuse_mlp
 from qpipe.runtime.layers import PackedLinear
+from qpipe.runtime.layouts import Setting
 from qpipe.runtime.placing import Device
-from qpipe.runtime.products import Setting
+from qpipe.runtime.reading import Contents
+from qpipe.runtime.saving import make_savable
+from qpipe.runtime.state import StoredState
 from qpipe.runtime.stored import StoredModel
 from qpipe.support.files import Json, read_json
 
@@ -102,7 +103,7 @@ def from_quantized(
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
     stored = StoredModel(os.fspath(model_name_or_path), subfolder or "", {**hub, "revision": revision})
     settings = _settings(stored, quantize_config, checkpoint_format)
-    reader = reader_of(settings)
+    reader_of(settings)  # refuses another format before any weight is fetched
     if device is not None and device_map is not None:
         raise refusal("device and device_map are both given.", "pass one of them.")
     asked = next((own for own in (device, device_map) if own is not None), "auto" if max_memory else None)
@@ -114,18 +115,12 @@ def from_quantized(
     dtype = _dtype(dtype, stored.config, any(own.type != "cpu" for own in (*places.values(), *rooms)))
 
     model = _empty_model(stored, dtype, trust_remote_code, attn_implementation)
-    filler = Filler(model, stored.tensors(model_basename, settings, use_safetensors))
+    contents = Contents(stored.tensors(model_basename, settings, use_safetensors), settings, round_activations)
+    filler = Filler(model, contents)
     if is_spread:
         sizes = {part: filler.size_of(part) for part in placing.parts_of(model)}
         places = placing.spread(sizes, rooms, evenly=asked != "sequential")
-
-    def read(layer: StoredLayer) -> Weight:
-        weight = reader(layer, settings)
-        return (
-            replace(weight, rounds_inputs=False) if isinstance(weight, ByteWeight) and not round_activations else weight
-        )
-
-    filler.put_layers(read, places, Setting(torch.device("cpu"), dtype, use_triton))
+    filler.put_layers(places, Setting(torch.device("cpu"), dtype, use_triton))
     filler.put_floats(places)
     if unused := filler.unused():
         warnings.warn(f"{type(model).__name__} has no place for {some_of(unused)}: check config.json.", stacklevel=2)
@@ -138,6 +133,8 @@ def from_quantized(
                 f"the {what} of {left} block(s) is not fused: its layers are not quantized alike.", stacklevel=2
             )
     _finish(model, stored, places, warmup_triton)
+    StoredState(contents, filler.float_placements, filler.twins).attach(model)
+    make_savable(model, stored, settings)
     model.quantize_config = QuantizeConfig(settings)
     return model.eval()
 
@@ -195,7 +192,8 @@ def _empty_model(stored: StoredModel, dtype: torch.dtype, trusted: bool, attenti
 
 def _finish(model: Any, stored: StoredModel, places: dict[str, torch.device], warm_up: bool) -> None:
     for layer in (own for own in model.modules() if isinstance(own, PackedLinear)):
-        is_tuned = layer.kernel == "triton" and layer.setting.device.type == "cuda"  # asking packs it
+        layer.pack()
+        is_tuned = layer.kernel == "triton" and layer.setting.device.type == "cuda"
         for rows in _WARM_ROWS if warm_up and is_tuned else ():
             layer(torch.zeros(rows, layer.in_features, dtype=layer.setting.dtype, device=layer.setting.device))
     if len(set(places.values())) > 1:
@@ -204,14 +202,11 @@ def _finish(model: Any, stored: StoredModel, places: dict[str, torch.device], wa
                 placing.bridge(module, places[name])
     if path := stored.find("generation_config.json"):
         model.generation_config = GenerationConfig.from_dict(read_json(path))
-    model.hf_device_map, model.save_pretrained = {name: str(own) for name, own in places.items()}, _refuse_saving
+    model.hf_device_map = {name: str(own) for name, own in places.items()}
     model.get_memory_footprint = MethodType(_footprint, model)
 
 
 def _footprint(model: Any, return_buffers: bool = True) -> int:
-    packed = sum(own.nbytes for own in model.modules() if isinstance(own, PackedLinear))
+    """The packed layers are weights, so they count without the buffers too."""
+    packed = 0 if return_buffers else sum(own.nbytes for own in model.modules() if isinstance(own, PackedLinear))
     return packed + type(model).get_memory_footprint(model, return_buffers)
-
-
-def _refuse_saving(*_: Any, **__: Any) -> None:
-    raise refusal("a model with packed layers cannot be saved.", "copy the checkpoint's folder.")

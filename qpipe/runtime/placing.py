@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -81,12 +82,12 @@ def device_of(name: str, places: dict[str, torch.device]) -> torch.device:
 
 def bridge(module: nn.Module, device: torch.device) -> None:
     """The module takes its inputs from any device, and gives its outputs back there."""
-    plain = module.forward
+    module.register_buffer("place", torch.empty(0, device=device), persistent=False)  # it follows a later `to`
+    module.forward = MethodType(_bridged, module)
 
-    def forward(*arguments: Any, **keywords: Any) -> Any:
-        given = (arguments, keywords)
-        home = next((leaf.device for leaf in tree_leaves(given) if isinstance(leaf, Tensor)), device)
-        arguments, keywords = tree_map_only(Tensor, partial(Tensor.to, device=device), given)
-        return tree_map_only(Tensor, partial(Tensor.to, device=home), plain(*arguments, **keywords))
 
-    module.forward = forward
+def _bridged(module: Any, *arguments: Any, **keywords: Any) -> Any:
+    given, device = (arguments, keywords), module.place.device
+    home = next((leaf.device for leaf in tree_leaves(given) if isinstance(leaf, Tensor)), device)
+    arguments, keywords = tree_map_only(Tensor, partial(Tensor.to, device=device), given)
+    return tree_map_only(Tensor, partial(Tensor.to, device=home), type(module).forward(module, *arguments, **keywords))

@@ -1,175 +1,38 @@
-"""The ways to multiply by a quantized weight. Each keeps it packed, in a layout of its own, on one device."""
+"""The ways to multiply by a packed weight, as operators in `torch.ops.qpipe`: [tokens, inputs] -> [tokens, outputs].
+
+torch.compile takes each as one step, and none reads a value back from a GPU. `layouts` makes their arguments.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
-from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import linear
 
-from qpipe.checkpoint.packed_weights import ByteWeight, GroupedWeight, Weight, stacked
-from qpipe.errors import refusal
-from qpipe.model.mapped.network import ACTIVATIONS
-
-if TYPE_CHECKING:
-    from qpipe.kernels.packing import PackedWeight
-
-_SLICE = 2**18  # weights that the plain path widens at a time on a CPU: they stay in its cache
-_INT4_GROUPS = (256, 128, 64, 32)
-_HALVES = (torch.float16, torch.bfloat16)
+_SLICE = 2**18  # weights that a CPU's thread widens at a time: they stay in its cache
+_FEW_TOKENS = 8  # for more, widening an 8-bit weight once costs less than widening it for each
 
 
-@dataclass(frozen=True)
-class Product:
-    kernel: str  # "triton", "int4" (torch's, on a CPU) or "torch"
-    run: Callable[[Tensor], Tensor]  # [tokens, inputs] -> [tokens, outputs]
-    nbytes: int
+def _operator(outputs_of: Callable[..., int]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    """`outputs_of` takes the arguments after the activations. `custom_op` would add its wrappers to every call."""
+
+    def register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def fake(rows: Tensor, *arguments: Any) -> Tensor:
+            return rows.new_empty(rows.shape[0], outputs_of(*arguments))
+
+        name = f"qpipe::{function.__name__}"
+        torch.library.define(name, torch.library.infer_schema(function, mutates_args=()))
+        torch.library.impl(name, "default", function)
+        torch.library.register_fake(name, fake)
+        return getattr(torch.ops.qpipe, function.__name__).default
+
+    return register
 
 
-@dataclass(frozen=True)
-class Setting:
-    device: torch.device
-    dtype: torch.dtype
-    use_triton: bool | None = None  # None: wherever the kernels can run
-
-
-def product_of(weights: list[Weight], setting: Setting, activation: str | None = None) -> Product:
-    """Of the layers stacked. With an activation they are a gate and an up projection, and it is applied."""
-    first, grouped = weights[0], [own for own in weights if isinstance(own, GroupedWeight)]
-    if not _takes_triton(first, setting):
-        whole = stacked(weights)
-        product = _plain_bytes(whole, setting) if isinstance(whole, ByteWeight) else _grouped(whole, setting)
-    elif activation and grouped:
-        product, activation = _triton_gate_up(grouped, setting, activation), None
-    else:
-        product = _triton(stacked(weights), setting)
-    order, factors = (_moved(getattr(first, key, None), setting.device) for key in ("order", "input_factors"))
-    if order is None and factors is None and activation is None:
-        return product
-
-    def run(inputs: Tensor) -> Tensor:
-        inputs = inputs if factors is None else inputs * factors.to(inputs.dtype)
-        outputs = product.run(inputs if order is None else inputs.index_select(1, order))
-        if activation is None:
-            return outputs
-        gate, up = outputs.chunk(2, 1)
-        return ACTIVATIONS[activation](gate) * up
-
-    return replace(product, run=run)
-
-
-def _moved(tensor: Tensor | None, device: torch.device, dtype: torch.dtype | None = None) -> Tensor | None:
-    return None if tensor is None else tensor.to(device, dtype)
-
-
-def _takes_triton(weight: Weight, setting: Setting) -> bool:
-    if setting.use_triton is False or (setting.use_triton is None and setting.device.type != "cuda"):
-        return False
-    obstacle = _triton_obstacle(weight, setting)
-    if obstacle and setting.use_triton:
-        raise refusal(f"use_triton=True cannot apply: {obstacle}.", "leave use_triton out, to use it where it fits.")
-    return not obstacle
-
-
-def _triton_obstacle(weight: Weight, setting: Setting) -> str | None:
-    if not find_spec("triton"):
-        return "Triton is not installed"
-    from qpipe.kernels.device import ADA, AMPERE, supports
-
-    needed = ADA if weight.codes.dtype == torch.float8_e4m3fn else AMPERE
-    if not supports(setting.device, needed):
-        return f"the kernels need a CUDA device of compute capability {needed[0]}.{needed[1]}, unlike {setting.device}"
-    if setting.dtype not in _HALVES:
-        return f"the kernels take float16 or bfloat16, not {setting.dtype}"
-    if isinstance(weight, ByteWeight):
-        return None if weight.rounds_inputs else "the kernels for 8-bit products round the inputs too"
-    is_read = weight.group_size % 16 == 0 or weight.scales.shape[1] == 1
-    return None if is_read else f"the kernels cannot read groups of {weight.group_size}"
-
-
-def _packed(weight: GroupedWeight, setting: Setting) -> "PackedWeight":
-    from qpipe.kernels.packing import pack
-
-    codes, scales = weight.codes.to(setting.device), weight.scales.to(setting.dtype)
-    bits = 4 if weight.bits <= 4 else 8
-    return pack(codes, scales, weight.zeros, bits=bits, group_size=weight.group_size, bias=weight.bias)
-
-
-def _triton(weight: Weight, setting: Setting) -> Product:
-    from qpipe.kernels.scaled import scaled_matmul, scaled_weight
-    from qpipe.kernels.weight_only import matmul
-
-    if isinstance(weight, GroupedWeight):
-        packed = _packed(weight, setting)
-        return Product("triton", partial(matmul, weight=packed), packed.words.nbytes + packed.grids.nbytes)
-    codes = weight.codes.to(setting.device)
-    scaled = scaled_weight(codes, weight.scales, bias=weight.bias, input_scale=weight.input_scale)
-    return Product("triton", partial(scaled_matmul, weight=scaled), codes.nbytes + scaled.scales.nbytes)
-
-
-def _triton_gate_up(weights: list[GroupedWeight], setting: Setting, activation: str) -> Product:
-    from qpipe.kernels.gate_up import fuse, gate_up
-
-    fused = fuse(_packed(weights[0], setting), _packed(weights[1], setting), activation)
-    return Product("triton", partial(gate_up, fused=fused), fused.weight.words.nbytes + fused.weight.grids.nbytes)
-
-
-def _grouped(weight: GroupedWeight, setting: Setting) -> Product:
-    """torch's int4 kernel is vectorised for bfloat16 only: in other types it is up to 60 times slower than widening."""
-    outputs, inputs = weight.codes.shape
-    size = next((own for own in _INT4_GROUPS if weight.group_size % own == 0 and inputs % weight.group_size == 0), None)
-    if not (
-        size
-        and weight.bits <= 4
-        and outputs % 16 == 0
-        and setting.device.type == "cpu"
-        and setting.dtype == torch.bfloat16
-    ):
-        return _plain_groups(weight, setting)
-    # The kernel takes w = (code - 8) * a + b. Narrow codes are centred on 8, or b would be too large for bfloat16.
-    middle = 2 ** (weight.bits - 1)
-    packed = torch._convert_weight_to_int4pack_for_cpu((weight.codes.int() + 8 - middle).contiguous(), 1)
-    scales_and_zeros = torch.stack([weight.scales.T, (weight.scales * (middle - weight.zeros.float())).T], 2)
-    scales_and_zeros = scales_and_zeros.repeat_interleave(weight.group_size // size, 0).to(setting.dtype).contiguous()
-    bias = _moved(weight.bias, setting.device, setting.dtype)
-
-    def run(rows: Tensor) -> Tensor:
-        sums = torch._weight_int4pack_mm_for_cpu(rows.contiguous(), packed, size, scales_and_zeros)
-        return sums if bias is None else sums + bias
-
-    return Product("int4", run, packed.nbytes + scales_and_zeros.nbytes)
-
-
-def _by_slices(rows: Tensor, outputs: int, widened: Callable[[slice], Tensor], bias: Tensor | None) -> Tensor:
-    """A CPU multiplies in float32 whatever the activations' type."""
-    step, inputs = max(16, _SLICE * (1 if rows.is_cpu else 128) // rows.shape[1]), rows.float() if rows.is_cpu else rows
-    sums = torch.cat(
-        [linear(inputs, widened(slice(at, at + step)).to(inputs.dtype)) for at in range(0, outputs, step)], 1
-    )
-    return sums if bias is None else sums + bias
-
-
-def _plain_groups(weight: GroupedWeight, setting: Setting) -> Product:
-    (outputs, inputs), groups, device = weight.codes.shape, weight.scales.shape[1], setting.device
-    bits, whole = next(own for own in (2, 4, 8) if own >= weight.bits), groups * weight.group_size
-    planes = pad(weight.codes, (0, whole + -whole % 4 - inputs)).to(device).chunk(8 // bits, 1)
-    packed, shifts = torch.zeros_like(planes[0], memory_format=torch.contiguous_format), range(0, 8, bits)
-    for plane, shift in zip(planes, shifts, strict=True):
-        packed |= plane << shift
-    scales, zeros = (tensor.to(device).contiguous()[..., None] for tensor in (weight.scales, weight.zeros))
-    bias = _moved(weight.bias, device)
-
-    def widened(part: slice) -> Tensor:
-        codes = torch.cat([(packed[part] >> shift) & (2**bits - 1) for shift in shifts], 1)[:, :whole]
-        return codes.unflatten(1, (groups, -1)).float().sub_(zeros[part]).mul_(scales[part]).flatten(1)[:, :inputs]
-
-    def run(rows: Tensor) -> Tensor:
-        return _by_slices(rows, outputs, widened, bias).to(rows.dtype)
-
-    return Product("torch", run, packed.nbytes + scales.nbytes + zeros.nbytes)
+def _a_row_each(codes: Tensor, *_: Any) -> int:
+    return codes.shape[0]
 
 
 def rounded(values: Tensor, dtype: torch.dtype, scale: Tensor | float | None) -> Tensor:
@@ -181,13 +44,106 @@ def rounded(values: Tensor, dtype: torch.dtype, scale: Tensor | float | None) ->
     return (steps.round() if dtype == torch.int8 else steps.to(dtype).float()) * scale
 
 
-def _plain_bytes(weight: ByteWeight, setting: Setting) -> Product:
-    codes, scales = weight.codes.to(setting.device).contiguous(), weight.scales.to(setting.device)
-    bias, fixed = _moved(weight.bias, setting.device), _moved(weight.input_scale, setting.device)
-    rounds_inputs = weight.rounds_inputs
+def _by_slices(rows: Tensor, outputs: int, widened: Callable[[slice], Tensor], bias: Tensor | None) -> Tensor:
+    """A CPU multiplies in float32 whatever the activations' type."""
+    step, inputs = max(16, _SLICE * (1 if rows.is_cpu else 128) // rows.shape[1]), rows.float() if rows.is_cpu else rows
+    sums = torch.cat(
+        [linear(inputs, widened(slice(at, at + step)).to(inputs.dtype)) for at in range(0, outputs, step)], 1
+    )
+    return sums if bias is None else sums + bias
 
-    def run(rows: Tensor) -> Tensor:
-        inputs = rounded(rows, codes.dtype, fixed) if rounds_inputs else rows
-        return _by_slices(inputs, len(codes), lambda part: codes[part].float() * scales[part], bias).to(rows.dtype)
 
-    return Product("torch", run, codes.nbytes + scales.nbytes)
+@_operator(_a_row_each)
+def grouped_matmul(
+    rows: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor, bias: Tensor | None, bits: int, group_size: int
+) -> Tensor:
+    """In plain torch. A row of codes is cut into 8 / bits runs, and a byte holds one code of each."""
+    groups, inputs = scales.shape[1], rows.shape[1]
+
+    def widened(part: slice) -> Tensor:
+        runs = [(codes[part] >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
+        steps = torch.cat(runs, 1)[:, : groups * group_size].unflatten(1, (groups, -1)).float()
+        return steps.sub_(zeros[part, :, None]).mul_(scales[part, :, None]).flatten(1)[:, :inputs]
+
+    return _by_slices(rows, len(codes), widened, bias).to(rows.dtype)
+
+
+@_operator(_a_row_each)
+def scaled_matmul(
+    rows: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, input_scale: Tensor | None, rounds_inputs: bool
+) -> Tensor:
+    """W8A8 and FP8 in plain torch."""
+    inputs = rounded(rows, codes.dtype, input_scale) if rounds_inputs else rows
+    return _by_slices(inputs, len(codes), lambda part: codes[part].float() * scales[part], bias).to(rows.dtype)
+
+
+def int4_matmul(rows: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, group_size: int) -> Tensor:
+    """torch's own operator, for a CPU."""
+    sums = torch._weight_int4pack_mm_for_cpu(rows.contiguous(), codes, group_size, scales)
+    return sums if bias is None else sums + bias
+
+
+@cache
+def _has_bfloat16_products() -> bool:
+    return any(torch.cpu.get_capabilities().get(name) for name in ("amx_bf16", "avx512_bf16"))
+
+
+@_operator(_a_row_each)
+def int8_matmul(
+    rows: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    bias: Tensor | None,
+    input_scale: Tensor | None,
+    group_size: int,
+    rounds_inputs: bool,
+) -> Tensor:
+    """For a CPU. Codes and zero points are signed."""
+    from qpipe.runtime import cpu_int8
+
+    inputs = rounded(rows, torch.int8, input_scale) if rounds_inputs else rows
+    weight, (tokens, width), outputs = (codes.numpy(), scales.numpy(), zeros.numpy()), rows.shape, codes.shape[0]
+    if tokens <= _FEW_TOKENS:
+        sums = torch.from_numpy(cpu_int8.sums(inputs.float().contiguous().numpy(force=True), *weight, group_size))
+    else:
+        inputs = inputs if inputs.dtype == torch.bfloat16 and _has_bfloat16_products() else inputs.float()
+        # Each slice's product reads all the activations again, so many tokens take larger ones.
+        slices = -(-outputs // max(_SLICE * torch.get_num_threads() // width, 4 * tokens))
+        step = -(-outputs // (slices * 16)) * 16
+        sums, room = inputs.new_empty(tokens, outputs), scales.new_empty(step, width)
+        for at in range(0, outputs, step):
+            part, widened = slice(at, at + step), room[: outputs - at]
+            cpu_int8.widen(weight[0][part], weight[1][part], weight[2][part], group_size, widened.numpy())
+            torch.mm(inputs, widened.to(inputs.dtype).T, out=sums[:, part])
+    return (sums if bias is None else sums.add_(bias)).to(rows.dtype)
+
+
+@_operator(lambda codes, scales, bias, outputs, *_: outputs)
+def triton_matmul(
+    rows: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    outputs: int,
+    bits: int,
+    group_size: int,
+    activation: str | None,
+) -> Tensor:
+    """W4A16 and W8A16. With an activation, the weight is a fused gate and up projection."""
+    from qpipe.kernels.packing import PackedWeight
+    from qpipe.kernels.weight_only import multiply
+
+    held = codes.shape[1] if activation else outputs
+    weight = PackedWeight(codes, scales, bias, None, held, rows.shape[1], bits, group_size, rows.dtype)
+    return multiply(rows, weight, outputs, activation, None)
+
+
+@_operator(_a_row_each)
+def triton_scaled_matmul(
+    rows: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, input_scale: Tensor | None
+) -> Tensor:
+    """W8A8 and FP8."""
+    from qpipe.kernels import scaled
+
+    return scaled.scaled_matmul(rows, scaled.ScaledWeight(codes, scales, bias, input_scale))

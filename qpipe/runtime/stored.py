@@ -1,4 +1,4 @@
-"""Finds a quantized checkpoint's files, in a folder or on the Hub, and maps its tensors."""
+"""Finds a quantized checkpoint's files, in a folder or on the Hub, and maps and writes files of tensors."""
 
 import pickle
 import zipfile
@@ -9,13 +9,14 @@ from typing import Any
 import torch
 from huggingface_hub import errors, hf_hub_download
 from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from qpipe.checkpoint.hub import explain, quiet, retried
 from qpipe.checkpoint.quantized import SETTINGS_FILES, merged_settings
 from qpipe.checkpoint.tensors import read_header
 from qpipe.errors import one_line, refusal
-from qpipe.support.files import Json, read_json
+from qpipe.support.files import Json, atomic, read_json
 
 _OTHER_BUILDS = {"openvino_model.xml": "OpenVINO GenAI", "*.gguf": "llama.cpp", "rank0.safetensors": "trtllm-build"}
 _ENDINGS = {None: (".safetensors", ".bin", ".pt"), False: (".bin", ".pt", ".safetensors"), True: (".safetensors",)}
@@ -91,6 +92,20 @@ class StoredModel:
                 f"{index.name} lists {missing[0]}, which {self.location} lacks.", "download the missing file."
             )
         return [path for path in found.values() if path]
+
+
+def write_safetensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Under another name first: the file that it replaces may be mapped, even by these tensors."""
+    apart, seen = {}, set[int]()
+    for name, tensor in tensors.items():
+        own = tensor.cpu().contiguous()
+        apart[name] = own.clone() if own.untyped_storage().data_ptr() in seen else own  # the format has no ties
+        seen.add(own.untyped_storage().data_ptr())
+    with atomic(path) as partial:
+        partial.touch()
+        mode = partial.stat().st_mode
+        save_file(apart, partial, {"format": "pt"})
+        partial.chmod(mode)  # safetensors lets only the owner read
 
 
 def mapped(path: Path) -> dict[str, Tensor]:
