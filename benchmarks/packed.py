@@ -1,12 +1,18 @@
-"""Builds in transformers' layout: the same logits in other tools' loaders, and FP8 beside ModelOpt."""
+"""Builds in transformers' layout: the same logits in other loaders, FP8 beside ModelOpt, and int8's speed."""
 
 import argparse
 import json
 import shutil
+import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 import numpy as np
 import torch
+from transformers import AutoModelForCausalLM
 
 import qpipe
 from benchmarks.builds import build_with_qpipe, build_with_script
@@ -17,6 +23,7 @@ from qpipe.support.environment import temporary_variables
 from qpipe.targets._transformers.verification import logits_of
 
 _BUILDS = (("gptq", "int4_sym"), ("awq", "int4_asym"), ("compressed_tensors", "int4_sym"))
+_DECODED_AFTER, _STEPS_A_ROUND = 32, 8
 
 
 def loaders(options: argparse.Namespace, work: Path) -> None:
@@ -41,6 +48,52 @@ def loaders(options: argparse.Namespace, work: Path) -> None:
         logits_of(qpipe.from_quantized(folder, device="cpu", dtype="float32"), sample),
     )
     print(json.dumps({"written by": "AutoRound", "kl": divergence(theirs, ours), "deviation": deviation(theirs, ours)}))
+
+
+def int8(options: argparse.Namespace, work: Path) -> None:
+    """CPU time of 8-bit weights in `from_quantized` over the float model's in the same type, on one thread."""
+    source = folder_of(options.model)
+    words = ("target=compressed_tensors", "quant=int8", "quant.method=rtn", f"quant.group_size={options.group_size}")
+    folder = build_with_qpipe(source, work / "int8", *words).folder
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    for dtype in options.dtypes:
+        plain = AutoModelForCausalLM.from_pretrained(source, dtype=dtype, use_kernels=False).eval()
+        models = (plain, qpipe.from_quantized(folder, device="cpu", dtype=dtype))
+        tokens = torch.randint(plain.config.vocab_size, (1, max(_DECODED_AFTER, *options.prompts)))
+        steps = [_decoder(model, tokens[:, :_DECODED_AFTER]) for model in models]
+        row = _in_turns(steps, options.rounds * _STEPS_A_ROUND)
+        print(json.dumps({"dtype": dtype, "task": "a decoded token", **row}), flush=True)
+        for length in options.prompts:
+            row = _in_turns([partial(own, tokens[:, :length], logits_to_keep=1) for own in models], options.rounds)
+            print(json.dumps({"dtype": dtype, "task": f"a prompt of {length}", **row}), flush=True)
+    shutil.rmtree(work / "int8")
+
+
+@torch.no_grad()
+def _decoder(model: Any, prompt: torch.Tensor) -> Callable[[], Any]:
+    return partial(model, prompt[:, -1:], past_key_values=model(prompt, logits_to_keep=1).past_key_values)
+
+
+@torch.no_grad()
+def _in_turns(calls: list[Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """The float model's call and the packed one's. They take turns to go first, and the first round warms up."""
+    seconds = np.zeros((1 + rounds, 2))
+    for number in range(1 + rounds):
+        for which in (number % 2, 1 - number % 2):
+            start = time.process_time()
+            calls[which]()
+            seconds[number, which] = time.process_time() - start
+    plain, packed = seconds[1:].T
+    low, middle, high = np.percentile(packed / plain, [20, 50, 80])
+    found = {
+        "float_ms": 1000 * median(plain),
+        "int8_ms": 1000 * median(packed),
+        "ratio": middle,
+        "p20": low,
+        "p80": high,
+    }
+    return {name: round(float(own), 2) for name, own in found.items()}
 
 
 def fp8(options: argparse.Namespace, work: Path) -> None:
