@@ -72,7 +72,7 @@ def int8(options: argparse.Namespace, work: Path) -> None:
 
 @torch.no_grad()
 def _decoder(model: Any, prompt: torch.Tensor) -> Callable[[], Any]:
-    return partial(model, prompt[:, -1:], past_key_values=model(prompt, logits_to_keep=1).past_key_values)
+    return partial(model, prompt[:, -1:], cache=model(prompt, logits_to_keep=1).cache)
 
 
 @torch.no_grad()

@@ -88,8 +88,7 @@ def assert_same(found, expected):
         assert found[name].dtype == own.dtype and torch.equal(found[name], own), name
 
 
-@pytest.mark.parametrize("tokens", [1, 20])
-def test_the_operators_pass_torchs_checks(tokens):
+def test_the_operators_pass_torchs_checks():
     torch.manual_seed(0)
     cases = {
         products.grouped_matmul: grouped(3, 32),
@@ -97,7 +96,7 @@ def test_the_operators_pass_torchs_checks(tokens):
         products.scaled_matmul: in_bytes(torch.float8_e4m3fn, torch.tensor([0.01])),
     }
     for expected, weight in cases.items():
-        operator, arguments = call_of([weight], Setting(CPU, torch.float16), tokens)
+        operator, arguments = call_of([weight], Setting(CPU, torch.float16), 3)
         assert operator is expected
         check_operator(operator, arguments)
 
@@ -139,7 +138,7 @@ def test_the_int8_kernel_at_any_shape_and_thread_count(outputs, inputs, size):
     torch.manual_seed(0)
     weight, before = grouped(8, size, outputs, inputs), torch.get_num_threads()
     exact = torch.from_numpy(weight.rows(np.arange(outputs))).double()
-    for tokens in (0, 1, 8, 9, 70):
+    for tokens in (0, 1, 2, 8, 11, 70):
         operator, arguments = call_of([weight], Setting(CPU, torch.float32), tokens)
         found = []
         try:
@@ -151,17 +150,18 @@ def test_the_int8_kernel_at_any_shape_and_thread_count(outputs, inputs, size):
             torch.set_num_threads(before)
         for own in found:
             torch.testing.assert_close(own.double(), arguments[0].double() @ exact.T + weight.bias, atol=2e-4, rtol=0)
-        assert tokens > 8 or torch.equal(*found)
+        assert tokens > 64 or torch.equal(*found)
 
 
-def test_a_cpu_with_bfloat16_products_multiplies_in_that_type(monkeypatch):
+@pytest.mark.parametrize(("dtype", "limit"), [(torch.float32, 1e-5), (torch.bfloat16, 1 / 64)])
+@pytest.mark.parametrize("size", [96, 4100])
+def test_other_cpus_widen_int8_weights_for_many_tokens(monkeypatch, dtype, limit, size):
     torch.manual_seed(0)
-    operator, arguments = call_of([grouped(8, 32)], Setting(CPU, torch.bfloat16), 20)
-    found = []
-    for has_them in (False, True):
-        monkeypatch.setattr(products, "_has_bfloat16_products", lambda has_them=has_them: has_them)
+    (operator, arguments), found = call_of([grouped(8, size, 200, 4100)], Setting(CPU, dtype), 65), []
+    for widened_to in (None, dtype):
+        monkeypatch.setattr(products, "_library_type", lambda _, own=widened_to: own)
         found.append(operator(*arguments).float())
-    assert 0 < (found[0] - found[1]).abs().max() < found[0].abs().max() / 64
+    assert 0 < (found[0] - found[1]).abs().max() < limit * found[0].abs().max()
 
 
 @pytest.mark.parametrize(

@@ -145,15 +145,19 @@ def _int4(weight: GroupedWeight, setting: Setting) -> tuple[Product, Tensors] | 
 
 
 def _int8(weight: Weight) -> tuple[Product, Tensors]:
+    from qpipe.runtime.cpu_int8 import BLOCK, PANEL
+
+    outputs, inputs = weight.codes.shape
     if isinstance(weight, ByteWeight):
         codes, zeros = weight.codes, torch.zeros(weight.scales.shape, dtype=torch.int8)
-        fixed, constants = weight.input_scale, (codes.shape[1], weight.rounds_inputs)
+        fixed, constants = weight.input_scale, (outputs, inputs, weight.rounds_inputs)
     else:
-        middle = 2 ** (weight.bits - 1)
-        codes, zeros = ((own - middle).view(torch.int8) for own in (weight.codes, weight.zeros))
-        fixed, constants = None, (weight.group_size, False)
+        codes, zeros = ((own - 2 ** (weight.bits - 1)).view(torch.int8) for own in (weight.codes, weight.zeros))
+        fixed, constants = None, (outputs, weight.group_size, False)
+    codes, scales, zeros = (pad(own, (0, 0, 0, -outputs % BLOCK)) for own in (codes, weight.scales, zeros))
+    panels = codes.unflatten(0, (-1, PANEL)).mT
     tensors = _all_moved(
-        codes.device, codes=codes, scales=weight.scales, zeros=zeros, packed_bias=weight.bias, input_scale=fixed
+        codes.device, codes=panels, scales=scales.T, zeros=zeros.T, packed_bias=weight.bias, input_scale=fixed
     )
     return Product("int8", products.int8_matmul, constants), tensors
 

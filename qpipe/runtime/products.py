@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 _SLICE = 2**18  # weights that a CPU's thread widens at a time: they stay in its cache
-_FEW_TOKENS = 8  # for more, widening an 8-bit weight once costs less than widening it for each
+_MANY_TOKENS = 64  # beyond this, a product's time is that of its arithmetic, not of reading the weight
 
 
 def _operator(outputs_of: Callable[..., int]) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
@@ -84,11 +84,29 @@ def int4_matmul(rows: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None
 
 
 @cache
-def _has_bfloat16_products() -> bool:
-    return any(torch.cpu.get_capabilities().get(name) for name in ("amx_bf16", "avx512_bf16"))
+def _library_type(dtype: torch.dtype) -> torch.dtype | None:
+    """What torch's own product should widen 8-bit weights to. None with AVX2, which qpipe's tiles are shaped for."""
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        return None
+    has_bfloat16 = any(torch.cpu.get_capabilities().get(name) for name in ("amx_bf16", "avx512_bf16"))
+    return dtype if dtype == torch.bfloat16 and has_bfloat16 else torch.float32
 
 
-@_operator(_a_row_each)
+def _widened_sums(rows: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor, group_size: int) -> Tensor:
+    (panels, inputs, width), whole, sums = codes.shape, codes.shape[1] // group_size, []
+    # Each slice's product reads all the activations again, so many tokens take larger ones.
+    step = max(_SLICE * torch.get_num_threads() // inputs, len(rows)) // width
+    for at in range(0, panels, step):
+        part = slice(at * width, (at + step) * width)
+        steps = codes[at : at + step].transpose(0, 1).float(memory_format=torch.contiguous_format).flatten(1)
+        full = steps[: whole * group_size].unflatten(0, (whole, group_size))
+        full.sub_(zeros[:whole, None, part].float()).mul_(scales[:whole, None, part])
+        steps[whole * group_size :].sub_(zeros[-1, part]).mul_(scales[-1, part])  # a short last group
+        sums.append(rows @ steps.to(rows.dtype))
+    return torch.cat(sums, 1)
+
+
+@_operator(lambda codes, scales, zeros, bias, input_scale, outputs, *_: outputs)
 def int8_matmul(
     rows: Tensor,
     codes: Tensor,
@@ -96,26 +114,20 @@ def int8_matmul(
     zeros: Tensor,
     bias: Tensor | None,
     input_scale: Tensor | None,
+    outputs: int,
     group_size: int,
     rounds_inputs: bool,
 ) -> Tensor:
-    """For a CPU. Codes and zero points are signed."""
+    """For a CPU, in the layout of `cpu_int8`."""
     from qpipe.runtime import cpu_int8
 
     inputs = rounded(rows, torch.int8, input_scale) if rounds_inputs else rows
-    weight, (tokens, width), outputs = (codes.numpy(), scales.numpy(), zeros.numpy()), rows.shape, codes.shape[0]
-    if tokens <= _FEW_TOKENS:
-        sums = torch.from_numpy(cpu_int8.sums(inputs.float().contiguous().numpy(force=True), *weight, group_size))
+    if rows.shape[0] > _MANY_TOKENS and (dtype := _library_type(inputs.dtype)):
+        sums = _widened_sums(inputs.to(dtype), codes, scales, zeros, group_size)
     else:
-        inputs = inputs if inputs.dtype == torch.bfloat16 and _has_bfloat16_products() else inputs.float()
-        # Each slice's product reads all the activations again, so many tokens take larger ones.
-        slices = -(-outputs // max(_SLICE * torch.get_num_threads() // width, 4 * tokens))
-        step = -(-outputs // (slices * 16)) * 16
-        sums, room = inputs.new_empty(tokens, outputs), scales.new_empty(step, width)
-        for at in range(0, outputs, step):
-            part, widened = slice(at, at + step), room[: outputs - at]
-            cpu_int8.widen(weight[0][part], weight[1][part], weight[2][part], group_size, widened.numpy())
-            torch.mm(inputs, widened.to(inputs.dtype).T, out=sums[:, part])
+        floats = inputs.float().contiguous().numpy(force=True)
+        sums = torch.from_numpy(cpu_int8.sums(floats, codes.numpy(), scales.numpy(), zeros.numpy(), group_size))
+    sums = sums if sums.shape[1] == outputs else sums[:, :outputs].contiguous()
     return (sums if bias is None else sums.add_(bias)).to(rows.dtype)
 
 
