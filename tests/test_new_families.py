@@ -298,7 +298,9 @@ def test_a_checkpoints_own_class_streams_when_it_is_trusted(model, tmp_path, mon
     assert_near(Streamed(build.model.source).run(TOKENS[None], "").logits(0), logits(own))
     assert any(layer["balanced"] for layer in build.model.layers.values())
     assert verified(build)["reference"]["code"] == "the checkpoint's own code"
-    assert_near(logits(loaded(build.folder, trust_remote_code=True)), expected_of(build))
+    loaded(build.folder, trust_remote_code=True).save_pretrained("saved")
+    for folder in (build.folder, "saved"):
+        assert_near(logits(loaded(folder, trust_remote_code=True)), expected_of(build))
     with pytest.raises(Refusal, match="trust_remote_code=True"):
         loaded(build.folder)
 

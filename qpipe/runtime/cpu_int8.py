@@ -20,53 +20,66 @@ from qpipe.checkpoint.tensors import Array
 
 PANEL = 16
 BLOCK = 4 * PANEL  # outputs that one thread takes at a time, so the sums do not depend on the number of threads
+_CACHED_INPUTS = 2**15  # activations that pass by all the weights together: they stay in the L2 cache
+_OPERANDS = ("rows", "totals", "codes", "scales", "zeros", "out")
+_FLOATS = ir.VectorType(ir.FloatType(), PANEL)
 _one_launch = threading.Lock()  # some of Numba's thread pools end the process if two threads use them at once
 
 
+class _Vectors:
+    """Writes LLVM's instructions for vectors of one panel. An array is named by its place in `_OPERANDS`."""
+
+    def __init__(self, context: Any, builder: Any, kinds: Any, operands: Any) -> None:
+        self._context, self._builder = context, builder
+        found = zip(_OPERANDS, kinds, cgutils.unpack_tuple(builder, operands), strict=True)
+        self._arrays = {name: (kind, context.make_array(kind)(context, builder, own)) for name, kind, own in found}
+
+    def at(self, name: str, *place: Any, lanes: int = PANEL) -> Any:
+        kind, array = self._arrays[name]
+        pointer = cgutils.get_item_pointer(self._context, self._builder, kind, array, place)
+        return self._builder.bitcast(
+            pointer, ir.VectorType(self._context.get_data_type(kind.dtype), lanes).as_pointer()
+        )
+
+    def load(self, name: str, *place: Any) -> Any:
+        own = self._builder.load(self.at(name, *place), align=1)
+        return own if own.type == _FLOATS else self._builder.sitofp(own, _FLOATS)
+
+    def repeated(self, name: str, *place: Any) -> Any:
+        own = self._builder.load(self.at(name, *place, lanes=1), align=1)
+        return self._builder.shuffle_vector(own, own, ir.VectorType(ir.IntType(32), PANEL)(None))
+
+    def add_product(self, slot: Any, first: Any, second: Any) -> None:
+        product = self._builder.fmul(first, second, flags=["contract"])
+        self._builder.store(self._builder.fadd(self._builder.load(slot), product, flags=["contract"]), slot)
+
+
 def _tile(tokens: int, panels: int) -> Any:
-    """Adds one group's part to a tile of `out`. Numba's own loops do not keep a tile's sums in registers."""
+    """Adds one group's part to a tile of `out`; the first group's fills it.
+
+    Numba's own loops do not keep a tile's sums in registers.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        (operands, *_), (_, token, panel, group, start, stop) = signature.args, values
-        arrays = list(zip(operands, cgutils.unpack_tuple(builder, values[0]), strict=True))
-        rows, totals, codes, scales, zeros, out = (
-            (kind, context.make_array(kind)(context, builder, own)) for kind, own in arrays
-        )
-        floats, index = ir.VectorType(ir.FloatType(), PANEL), token.type
-        fused = {"flags": ["contract"]}
-
-        def at(array: Any, *place: Any, lanes: int = PANEL) -> Any:
-            pointer = cgutils.get_item_pointer(context, builder, *array, place)
-            return builder.bitcast(pointer, ir.VectorType(context.get_data_type(array[0].dtype), lanes).as_pointer())
-
-        def load(array: Any, *place: Any) -> Any:
-            own = builder.load(at(array, *place), align=1)
-            return own if own.type == floats else builder.sitofp(own, floats)
-
-        def repeated(array: Any, *place: Any) -> Any:
-            own = builder.load(at(array, *place, lanes=1), align=1)
-            return builder.shuffle_vector(own, own, ir.VectorType(ir.IntType(32), PANEL)(None))
-
-        def plus_product(total: Any, first: Any, second: Any) -> Any:
-            return builder.fadd(total, builder.fmul(first, second, **fused), **fused)
-
-        own_tokens = [builder.add(token, index(number)) for number in range(tokens)]
-        own_panels = [builder.add(panel, index(number)) for number in range(panels)]
-        sums = [[cgutils.alloca_once_value(builder, floats(None)) for _ in own_panels] for _ in own_tokens]
+        operands, token, panel, group, start, stop = values
+        vectors, index = _Vectors(context, builder, signature.args[0], operands), token.type
+        rows = [builder.add(token, index(number)) for number in range(tokens)]
+        strips = [builder.add(panel, index(number)) for number in range(panels)]
+        outputs = [builder.mul(own, index(PANEL)) for own in strips]
+        slots = [(row, at, cgutils.alloca_once_value(builder, _FLOATS(None))) for row in rows for at in range(panels)]
         with cgutils.for_range_slice(builder, start, stop, index(1)) as (column, _):
-            weights = [load(codes, own, column, index(0)) for own in own_panels]
-            for row, slots in zip(own_tokens, sums, strict=True):
-                value = repeated(rows, row, column)
-                for slot, weight in zip(slots, weights, strict=True):
-                    builder.store(plus_product(builder.load(slot), value, weight), slot)
-        for row, slots in zip(own_tokens, sums, strict=True):
-            for own, slot in zip(own_panels, slots, strict=True):
-                output = builder.mul(own, index(PANEL))
-                steps = plus_product(
-                    builder.load(slot), builder.fneg(repeated(totals, row, group)), load(zeros, group, output)
-                )
-                total = plus_product(load(out, row, output), steps, load(scales, group, output))
-                builder.store(total, at(out, row, output), align=1)
+            codes = [vectors.load("codes", own, column, index(0)) for own in strips]
+            for row, at, slot in slots:
+                vectors.add_product(slot, vectors.repeated("rows", row, column), codes[at])
+        for row, at, slot in slots:
+            total = builder.fneg(vectors.repeated("totals", row, group))
+            vectors.add_product(slot, total, vectors.load("zeros", group, outputs[at]))
+            builder.store(builder.fmul(builder.load(slot), vectors.load("scales", group, outputs[at])), slot)
+        with builder.if_then(builder.icmp_signed(">", group, index(0))):
+            for row, at, slot in slots:
+                builder.store(builder.fadd(builder.load(slot), vectors.load("out", row, outputs[at])), slot)
+        for row, at, slot in slots:
+            builder.store(builder.load(slot), vectors.at("out", row, outputs[at]), align=1)
 
     @intrinsic
     def tile(_: Any, operands: Any, token: Any, panel: Any, group: Any, start: Any, stop: Any) -> Any:
@@ -92,27 +105,34 @@ def _totals(rows: Array, size: int, groups: int) -> Array:
     return totals
 
 
+@numba.njit(nogil=True, cache=True, inline="always")
+def _block(operands: Any, token: int, end: int, panel: int, size: int) -> None:
+    inputs = operands[0].shape[1]
+    while token < end:
+        left = end - token
+        height = 6 if left >= 6 and left != 8 else 4 if left >= 4 else min(left, 2)
+        for own in range(panel, panel + 4, max(1, 4 // height)):
+            for group in range(len(operands[3])):
+                start, stop = group * size, min((group + 1) * size, inputs)
+                if height == 6:
+                    _6_BY_1(operands, token, own, group, start, stop)
+                elif height == 4:
+                    _4_BY_1(operands, token, own, group, start, stop)
+                elif height == 2:
+                    _2_BY_2(operands, token, own, group, start, stop)
+                else:
+                    _1_BY_4(operands, token, own, group, start, stop)
+        token += height
+
+
 @numba.njit(nogil=True, cache=True)
 def _sums(rows: Array, codes: Array, scales: Array, zeros: Array, size: int, out: Array, first: int, last: int) -> None:
     (tokens, inputs), groups = rows.shape, len(scales)
     operands = (rows, _totals(rows, size, groups), codes, scales, zeros, out)
-    for panel in range(4 * first, 4 * last, 4):
-        token = 0
-        while token < tokens:
-            left = tokens - token
-            height = 6 if left >= 6 and left != 8 else 4 if left >= 4 else min(left, 2)
-            for group in range(groups):
-                start, stop = group * size, min((group + 1) * size, inputs)
-                for own in range(panel, panel + 4, max(1, 4 // height)):
-                    if height == 6:
-                        _6_BY_1(operands, token, own, group, start, stop)
-                    elif height == 4:
-                        _4_BY_1(operands, token, own, group, start, stop)
-                    elif height == 2:
-                        _2_BY_2(operands, token, own, group, start, stop)
-                    else:
-                        _1_BY_4(operands, token, own, group, start, stop)
-            token += height
+    step = 6 * max(_CACHED_INPUTS // inputs // 6, 2)
+    for token in range(0, tokens, step):
+        for block in range(first, last):
+            _block(operands, token, min(token + step, tokens), 4 * block, size)
 
 
 @numba.njit(nogil=True, cache=True, parallel=True)
@@ -126,7 +146,7 @@ def _sums_in_parts(
 
 def sums(rows: Array, codes: Array, scales: Array, zeros: Array, group_size: int) -> Array:
     """[tokens, inputs] -> [tokens, padded outputs], on as many threads as torch uses."""
-    out = np.zeros((len(rows), len(codes) * PANEL), np.float32)
+    out = np.empty((len(rows), len(codes) * PANEL), np.float32)
     blocks, threads = out.shape[1] // BLOCK, torch.get_num_threads()
     if min(blocks, threads) == 1:
         _sums(rows, codes, scales, zeros, group_size, out, 0, blocks)

@@ -46,7 +46,8 @@ def unstack_experts(model: nn.Module, stack: str, experts: list[dict[str, nn.Mod
         getattr(module, str(number)).update(layers)
     stacks = vars(module).setdefault("packed_stacks", {})
     stacks[key] = _Stack(stack, shape, [list(own.values()) for own in experts], alternate)
-    module.__class__ = _with_stand_in(type(module), key)
+    base: type = type(module)
+    module.__class__ = _with_stand_in(base, key)
 
 
 @cache

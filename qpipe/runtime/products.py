@@ -98,7 +98,9 @@ def _widened_sums(rows: Tensor, codes: Tensor, scales: Tensor, zeros: Tensor, gr
     step = max(_SLICE * torch.get_num_threads() // inputs, len(rows)) // width
     for at in range(0, panels, step):
         part = slice(at * width, (at + step) * width)
-        steps = codes[at : at + step].transpose(0, 1).float(memory_format=torch.contiguous_format).flatten(1)
+        steps = (
+            codes[at : at + step].transpose(0, 1).to(torch.float32, memory_format=torch.contiguous_format).flatten(1)
+        )
         full = steps[: whole * group_size].unflatten(0, (whole, group_size))
         full.sub_(zeros[:whole, None, part].float()).mul_(scales[:whole, None, part])
         steps[whole * group_size :].sub_(zeros[-1, part]).mul_(scales[-1, part])  # a short last group
