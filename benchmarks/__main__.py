@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     own.add_argument("--dtypes", nargs="+", choices=("float32", "bfloat16", "float16"), default=["float32", "bfloat16"])
     own.add_argument("--prompts", nargs="+", type=int, default=[32, 512], help="their lengths in tokens")
     own.add_argument("--group-size", type=int, default=-1, help="as quant.group_size takes it")
-    own.add_argument("--rounds", type=int, default=7)
+    own.add_argument("--rounds", type=int, default=5)
     own = command(packed.fp8)
     own.add_argument("--scoring", default="default", help="as verify.source takes it")
     return parser
