@@ -3,8 +3,11 @@
 import base64
 import io
 import json
+import re
 import shutil
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import datasets
 import numpy as np
@@ -13,21 +16,22 @@ import torch
 import transformers
 from PIL import Image
 
+from qpipe.checkpoint.words import pack_words
 from qpipe.errors import REFUSED
 from qpipe.evaluate.images import answer_logits
 from qpipe.evaluate.reference import opened
+from qpipe.formats import IntegerFormat
 from qpipe.model.images import read_samples
-from qpipe.plan.estimates import weights_size
 from qpipe.solver import blocks
 from qpipe.solver.calibration.drawn import drawn_rows
 from qpipe.solver.calibration.image_rows import read_image_rows
 from qpipe.solver.calibration.sources import find_text
 from qpipe.solver.methods import IMAGES_FILE, TOKENS_FILE
 from qpipe.stages.verify import ON_IMAGES
-from qpipe.targets.compressed_tensors.tower import PACKED_TYPES
+from qpipe.targets._transformers import verification
 from qpipe.targets.image_prompt import draw
 from tests.models import edit_json, edit_tensors
-from tests.packed_builds import tensors_in
+from tests.packed_builds import config_of
 from tests.running import CALIBRATED, RTN, SMALL, W8A8, Build, computed, failed_checks, hashes, plan_of, qpipe, refused
 from tests.test_data import rows
 from tests.test_gguf_vision import CASES
@@ -124,6 +128,8 @@ FORMS = {
     "a path in the part": {"messages": chat(IMAGE | {"image": "shots/a.png"}, text(ASKED))},
     "OpenAI's": {"messages": chat({"type": "image_url", "image_url": {"url": ADDRESS}}, text(ASKED))},
     "a bare conversation": chat(IMAGE | {"url": ADDRESS}, text(ASKED)),
+    "the Cauldron's": {"images": ["shots/a.png"], "texts": [{"user": ASKED, "assistant": SAID, "source": "x"}]},
+    "a column of any name": {"filepath": "shots/a.png ", "prompt": ASKED, "response": SAID},
     "a question with no mark": {"file_name": "shots/a.png", "question": ASKED, "answer": SAID},
 }
 
@@ -151,7 +157,7 @@ def test_rows_as_people_have_them(form):
 
 def test_tables_and_folders():
     shots()
-    table = datasets.Dataset.from_dict({"image": [PICTURE], "caption": [SAID]})
+    table = datasets.Dataset.from_dict({"jpg": [PICTURE], "caption": [[SAID]]})
     table.to_parquet("a.parquet")
     table.save_to_disk("saved")
     rows({"file_name": "a.png", "text": SAID}, name="data/shots/metadata.jsonl")
@@ -167,6 +173,18 @@ def test_pictures_are_upright_opaque_and_bounded():
     (row,) = read_image_rows([rows({"images": ["turned.jpg", "clear.png"], "text": SAID})], None, None).rows
     turned, clear = row.pictures()
     assert turned.size == (512, 1024) and clear.getcolors() == [(64, (255, 255, 255))]
+
+
+@pytest.mark.parametrize(("dtype", "white", "name"), [(np.uint16, 65535, "a.png"), (np.float32, 1, "a.tif")])
+def test_deep_pictures_keep_their_greys(dtype, white, name):
+    Image.fromarray((np.array([[0, 0.2, 1]]) * white).astype(dtype)).save(name)
+    assert only_row(rows({"image": name, "text": SAID}))[1] == [bytes([0] * 3 + [51] * 3 + [255] * 3)]
+
+
+def test_data_with_no_image_or_no_text_is_named(llava):
+    assert "no row has an image" in str(plan_of(llava, *CT, f"calib.source={rows({'text': 'see a.png'})}").notes)
+    shots()
+    assert "no text that goes with them" in refused(llava, *CT, "calib.source=data/shots")
 
 
 @pytest.mark.parametrize(
@@ -229,28 +247,32 @@ def test_the_default_has_drawn_pictures(kind, tmp_path):
     assert {"image prompt", "outside loader, image prompt"} < {own["name"] for own in verdict["fidelity"]["checks"]}
 
 
-@pytest.mark.parametrize("case", [*PACKED_TYPES, "gemma3", "llava with SigLIP"])
-def test_a_tower_has_eight_bits_where_transformers_loads_that(case, tmp_path):
-    source = seeing(case, tmp_path)
-    if "SigLIP" in case:
-        edit_json(
-            source / "processor_config.json", num_additional_image_tokens=0, vision_feature_select_strategy="full"
-        )
-        edit_json(source / "preprocessor_config.json", size=SQUARE)
-    build = Build(source, *CT, RTN, "verify.samples=1")
-    verdict, stored = build.verify(), tensors_in(build.folder)
-    packed = [name for name in stored if "vis" in name and name.endswith("weight_packed")]
-    assert bool(packed) == (case in PACKED_TYPES) and failed_checks(verdict) == {} and verdict["notes"] == []
-    assert ("outside loader, image prompt" in str(verdict["fidelity"])) == (case != "qwen3_vl_moe")  # for its experts
-    assert weights_size(build.plan) == pytest.approx(sum(own.nbytes for own in stored.values()), rel=0.01)
+@pytest.mark.parametrize("case", ["idefics3", "smolvlm", "mistral3", "gemma4", "qwen2_vl", "qwen2_5_vl", "qwen3_5"])
+def test_a_build_answers_about_a_picture_in_transformers(case, tmp_path):
+    verdict = Build(seeing(case, tmp_path), *CT, RTN, "verify.samples=1").verify()
+    assert failed_checks(verdict) == {} and verdict["notes"] == [] and verdict["images"]["kl"] > 0
+    assert "outside loader, image prompt" in {own["name"] for own in verdict["fidelity"]["checks"]}
 
 
-@pytest.mark.parametrize("words", [W8A8, ("quant=fp8", *CALIBRATED), ("quant.max_size=600kB", *CALIBRATED)])
-def test_that_tower_beside_other_formats(llava, words):
-    build = Build(llava, *CT, *words, "verify.samples=1")
-    verdict = build.verify()
-    assert any("vision" in name and "packed" in name for name in tensors_in(build.folder))
-    assert failed_checks(verdict) == {} and "transformers" in verdict["runtime"]
+def test_a_tower_that_only_a_forward_pass_unpacks_fails_verification(llava):
+    build, pattern = Build(llava, *CT, RTN), r".*vision_tower.*\.fc1$"
+    tower, fmt = build.model.source, IntegerFormat(8, symmetric=True)
+
+    def pack(tensors):
+        for name in [name for name in tensors if re.match(pattern, name.removesuffix(".weight"))]:
+            weight = fmt.round_to_nearest(tower.rows(name)).weight
+            parts = {"packed": pack_words(fmt.unsigned(weight)[0], 8), "scale": weight.scales, "shape": weight.shape}
+            tensors |= {f"{name}_{key}": torch.tensor(own) for key, own in parts.items()}
+            del tensors[name]
+
+    edit_tensors(build.folder, pack)
+    settings = config_of(build)["quantization_config"]
+    settings["ignore"] = [name for name in settings["ignore"] if not re.match(pattern, name)]
+    eight_bits = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
+    settings["config_groups"]["tower"] = {"targets": [f"re:{pattern}"], "weights": eight_bits}
+    edit_json(build.folder / "config.json", quantization_config=settings)
+    with patch.object(verification, "agreement", partial(verification.agreement, limit=0.1)):  # for that rounding
+        assert "no attribute 'weight'" in failed_checks(build.verify())["outside loader, image prompt"]
 
 
 def own_data():
@@ -312,7 +334,7 @@ def test_a_row_that_cannot_be_shown_is_left_out_with_a_note(llava):
     Path("data/cut.png").write_bytes(encoded(PICTURE)[:200])
     data = rows({"image": "cut.png", "text": SAID}, {"image": "shots/a.png", "text": SAID}, name="data/a.jsonl")
     verdict = Build(llava, *CT, RTN, f"verify.source={data}").verify()
-    assert verdict["images"]["rows"] == 1 and "1 row(s) are left out" in str(verdict["notes"])
+    assert verdict["images"]["rows"] == 1 and "1 row(s) cannot be used" in str(verdict["notes"])
 
 
 def test_faults_in_the_vision_part_fail_verification(llava):

@@ -145,7 +145,7 @@ def test_threads_spilling_and_an_interruption_change_no_byte(zoo, kind, monkeypa
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "llava"])
 def test_a_vision_model_is_kept_whole_or_cut_on_request(zoo, kind):
-    whole, source = built(zoo(kind), RTN, "target.float_vision=true"), read_tensors(zoo(kind))
+    whole, source = built(zoo(kind), RTN), read_tensors(zoo(kind))
     kept = tensors_in(whole.folder)
     vision = [name for name in source if "visual" in name or "vision" in name]
     assert vision and all(torch.equal(kept[name], source[name]) for name in vision)
@@ -329,4 +329,4 @@ def test_a_vision_part_is_named_and_is_no_part_of_the_bits_a_weight(zoo):
     shown = qpipe(f"model={zoo('qwen3_vl')}", CT, RTN, "until=export", "output=out").stdout
     card = Path("out/README.md").read_text("utf-8")
     assert f"{report_of('out')['bits_per_weight']:.2f} bits each" in shown
-    assert "gets 8 bits in" in shown and "gets 8 bits in" in card and "image-text-to-text" in card
+    assert "is carried in float" in shown and "is carried in float" in card and "image-text-to-text" in card

@@ -121,7 +121,7 @@ def _awq(layer: StoredLayer, settings: Json) -> Weight:
 def _compressed(layer: StoredLayer, settings: Json) -> Weight:
     if not (schemes := list((settings.get("config_groups") or {}).values())):
         raise refusal("the quantization_config in config.json has no config_groups.", "fetch the checkpoint again.")
-    inputs = [scheme.get("input_activations") for scheme in schemes if scheme.get("format") != "pack-quantized"]
+    inputs = [scheme.get("input_activations") for scheme in schemes]
     if "weight_packed" not in layer.tensors:
         if any(
             key in layer.tensors and layer.tensors[key].float().any()

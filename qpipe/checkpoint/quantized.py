@@ -61,9 +61,6 @@ def check_form(settings: Json, forms: dict[str, tuple[str, ...]]) -> str:
         "compressed-tensors": "transformed" if settings.get("transform_config") else settings.get("format"),
         "modelopt": settings.get("quant_algo"),
     }.get(method, "")
-    if form == "mixed-precision" and form not in forms[method]:  # then each group has its own
-        stated = [own.get("format") or form for own in (settings.get("config_groups") or {}).values()] or [form]
-        form = min(stated, key=forms[method].__contains__)
     if form not in forms[method]:
         raise refusal(f"the checkpoint is {method} in the form {form}.", f"use one in: {', '.join(forms[method])}.")
     return method

@@ -62,7 +62,7 @@ def show_plan(plan: Plan, estimates: Estimates, delivers: bool = True) -> None:
     needs = f"about {units.duration(sum(estimates.seconds.values()))}{download}; memory {memory}; disk {disk}"
     needs += "\n" + ", ".join(f"{stage} {units.duration(spent)}" for stage, spent in estimates.seconds.items())
     effort = f", at {settings.quant.effort} effort" * (settings.quant.effort != "normal")
-    others = (name for name in carried(plan.reading.model, plan.target) if name not in info.by_weight)
+    others = (name for name in carried(plan.tensors, plan.target.layout) if name not in info.by_weight)
     bits = 8 * (estimates.size - plan.vision_size - sum(map(plan.tensors.float_size, others))) / info.parameters
     output = _short(plan.output) if delivers else "not kept"
     print("plan")

@@ -7,16 +7,15 @@ from pathlib import Path
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings
 from qpipe.model.source import Description
+from qpipe.model.tensors import TensorMap
 from qpipe.solver.budget import Budget
 from qpipe.support import units
-from qpipe.targets.base import Target
+from qpipe.targets.base import Layout, Target
 
 
-def carried(model: Description, target: Target) -> list[str]:
-    """The tensors that a build holds, but for those that `Target.vision_size` counts."""
-    tensors, layout = model.tensors, target.layout
-    vision = tensors.towers if layout.vision_types else target.rounded_tower(model.info)
-    left_out = {*(() if layout.runs_class else tensors.mtp), *vision}
+def carried(tensors: TensorMap, layout: Layout) -> list[str]:
+    """The tensors that a build holds, but for a vision part that it writes apart."""
+    left_out = {*(() if layout.runs_class else tensors.mtp), *(tensors.towers if layout.vision_types else ())}
     return [name for name in tensors.used if name not in left_out]
 
 
@@ -55,7 +54,7 @@ def plan_budget(
         if units.parse_size(quant.max_size or "") is None:
             findings.refuse(f"{asked} is not a size.", "write it as in quant.max_size=4GB.")
             return None
-        for name in (name for name in carried(model, target) if name not in info.by_weight):
+        for name in (name for name in carried(tensors, layout) if name not in info.by_weight):
             shape = tensors.used[name].shape
             fixed += 4 * math.prod(shape) if len(shape) == 1 else tensors.float_size(name)  # a fold widens a vector
         fixed += other_bytes

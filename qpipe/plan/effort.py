@@ -38,7 +38,7 @@ def within_time(settings: Settings, info: ModelInfo, findings: Findings) -> Sett
             chosen = f"quant.effort={own.quant.effort} calib.samples={own.calib.samples}"
             findings.note(f"quant.max_time={quant.max_time} allows {chosen} on this machine.")
             return own
-    least = f"quant.max_time={int(needed // 60) + 1}m"
+    least = "quant.max_time=" + (f"{int(needed) + 1}s" if needed < 300 else f"{int(needed // 60) + 1}m")
     if quant.method != "auto" or quant.has_budget or quant.solver != SolverSettings():
         findings.refuse(
             f"quant.max_time={quant.max_time} is too short for the solver on this machine.", f"set {least}."

@@ -30,7 +30,7 @@ def quantized_size(plan: Plan) -> float:
 
 def weights_size(plan: Plan) -> float:
     floats = (
-        name for name in carried(plan.reading.model, plan.target) if name.removesuffix(".weight") not in plan.formats
+        name for name in carried(plan.tensors, plan.target.layout) if name.removesuffix(".weight") not in plan.formats
     )
     return quantized_size(plan) + sum(map(plan.tensors.float_size, floats)) + plan.vision_size
 

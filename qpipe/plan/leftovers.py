@@ -4,11 +4,10 @@ from qpipe.errors import Findings, some_of
 from qpipe.model.source import Description
 from qpipe.model.tensors import block_of
 from qpipe.support import units
-from qpipe.targets.base import Target
 
 
-def note_leftovers(model: Description, target: Target, findings: Findings) -> None:
-    tensors, count, keeps_mtp = model.tensors, len(model.info.blocks), target.layout.runs_class
+def note_leftovers(model: Description, keeps_mtp: bool, findings: Findings) -> None:
+    tensors, count = model.tensors, len(model.info.blocks)
     last = block_of(f"{model.info.blocks[-1]}.")
     if last and any(block_of(name) == (last[0], last[1] + 1) for name in tensors.dropped):
         findings.note(
@@ -22,9 +21,7 @@ def note_leftovers(model: Description, target: Target, findings: Findings) -> No
         findings.note(f"the multi-token-prediction layers ({size}) are carried in float. Verify does not run them.")
     if tensors.towers and not model.info.vision:
         size = units.size(sum(map(tensors.float_size, tensors.towers)))
-        rounded = len(target.rounded_tower(model.info))
-        how = f"gets 8 bits in {rounded} layers; target.float_vision=true keeps it" if rounded else "is carried in"
-        findings.note(f"the vision part ({size}) {how} float.")
+        findings.note(f"the vision part ({size}) is carried in float.")
     if model.quantized_as:
         findings.note(
             f"WARNING: the source is quantized already ({model.quantized_as}), so the errors compound, and the "

@@ -74,7 +74,7 @@ def _plan(settings: Settings, mappings: Sequence[Mapping], delivers: bool, runs_
         info, reading = read.info, read.reading
         check_side_files(source, info.embedding.shape[0] if info else None, findings)
     if reading and target:
-        note_leftovers(reading.model, target, findings)
+        note_leftovers(reading.model, target.layout.runs_class, findings)
 
     solver, formats, unused = None, dict[str, Format](), dict[str, Format]()
     check_recipe(quant, findings)

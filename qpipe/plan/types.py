@@ -75,7 +75,7 @@ class Plan:
 
     @property
     def vision_size(self) -> int:
-        """Of a vision part that the target writes apart, or of its layers that it rounds."""
+        """Of a vision part that the target writes apart."""
         return self.target.vision_size(self.info, bool(self.formats))
 
     @property

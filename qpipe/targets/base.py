@@ -98,12 +98,8 @@ class Target(ABC):
     def check(self, request: Request, findings: Findings) -> None:
         """Refuse a recipe, a device or a machine that does not suit."""
 
-    def rounded_tower(self, info: ModelInfo) -> list[str]:
-        """The weights that get 8 bits, of a vision part that stays among the model's tensors."""
-        return []
-
     def vision_size(self, info: ModelInfo, is_quantized: bool) -> int:
-        """At most this much of a build is those weights, or the vision part in `info.vision`."""
+        """At most this much of a build is the vision part in `info.vision`."""
         return 0
 
     def identity(self, stage: str) -> Json:

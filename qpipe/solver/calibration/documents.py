@@ -28,7 +28,9 @@ _FORMS = (  # the columns of each, in the order in which they are tried
     ("prompt", "chosen"),
     ("question", "answer"),
     ("caption",),
+    ("texts",),
 )
+TEXT_COLUMNS = frozenset(key for form in _FORMS for key in form)
 _PLAIN = ("text", "content", "caption")
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
 _KEPT = ("name", "tool_call_id", "reasoning_content")  # of a message, for the template
@@ -131,11 +133,19 @@ def _without_nulls(value: Any) -> Any:
 def _of_value(value: Any, place: str) -> Document:
     if isinstance(value, list) and value and type(value[0]) is int:
         raise refusal(f"{place}, has token ids, which are not read.", "use the text that they were made from.")
+    if isinstance(value, list) and value and all(isinstance(item, str) for item in value):  # an image's captions
+        return _clean("\n".join(value))
     if isinstance(value, list):
-        return Conversation([_message(item, place) for item in value])
+        return Conversation([_message(own, place) for item in value for own in _turns(item)])
     if isinstance(value, str | None):
         return _clean(value or "")
     raise _bad_row(place, "is not text or a conversation")
+
+
+def _turns(item: Any) -> list[Any]:
+    """The Cauldron has a question and its answer in one item."""
+    is_pair = isinstance(item, dict) and item.keys() >= {"user", "assistant"} and not is_message(item)
+    return [{"role": role, "content": item[role]} for role in ("user", "assistant")] if is_pair else [item]
 
 
 def _message(item: Any, place: str) -> Json:

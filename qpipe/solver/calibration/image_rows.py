@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from qpipe.errors import one_line, refusal
-from qpipe.solver.calibration.documents import Conversation, document_of
+from qpipe.solver.calibration.documents import TEXT_COLUMNS, Conversation, document_of
 from qpipe.solver.calibration.rows import IMAGE_ENDINGS, PACKED_BYTES_READ, read_rows
 from qpipe.support.files import Json
 from qpipe.support.spacing import spread
@@ -19,7 +20,7 @@ DRAWN_SHARE, LARGEST_SHARE = 1 / 8, 3 / 4  # of the tokens
 MOST_ROWS = 256  # unless more are asked for
 MOST_IMAGES, LONGEST_SIDE = 8, 1024  # in a row; in pixels
 _MARK = "<image>"  # LLaVA's, which data sets for other models use too
-_COLUMNS = ("images", "image", "image_path", "file_name")
+_COLUMNS = ("images", "image")  # any other holds images if its values look like some
 _PARTS = ("image", "image_url", "input_image")
 _FIX = "mend the row, or leave images out with calib.images=0 (for scoring, verify.images=0)."
 
@@ -34,7 +35,7 @@ class ImageRow:
         """Upright, in RGB on white, and no larger than LONGEST_SIDE."""
         found = []
         for own in self.images:
-            picture = ImageOps.exif_transpose(_opened(own)).convert("RGBA")
+            picture = _in_eight_bits(ImageOps.exif_transpose(_opened(own))).convert("RGBA")
             picture.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
             found.append(Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB"))
         return found
@@ -57,6 +58,15 @@ def _opened(image: Path | bytes | Image.Image) -> Image.Image:
     return Image.open(io.BytesIO(image) if isinstance(image, bytes) else image)
 
 
+def _in_eight_bits(picture: Image.Image) -> Image.Image:
+    """Pillow would clip 16-bit and float values. Their range is not stated, so it is taken from the picture."""
+    if not picture.mode.startswith(("I", "F")):
+        return picture
+    values = np.nan_to_num(np.asarray(picture, np.float64))
+    values = values - min(values.min(), 0)
+    return Image.fromarray((255 * values / (values.max() or 1)).round().astype(np.uint8))
+
+
 def read_image_rows(
     paths: Sequence[Path], column: str | None, most: int | None, limit: int = PACKED_BYTES_READ
 ) -> ImageRows:
@@ -72,6 +82,8 @@ def read_image_rows(
                 notes.append(f"rows with more than {MOST_IMAGES} images are used as text.")
             elif named:
                 found.append((f"{path}, {place}", path.parent, row, named))
+    if not (found or notes):
+        notes.append("no row has an image, so text alone is used. A column called image or images can name some.")
     chosen = [found[at] for at in spread(len(found))[: most or MOST_ROWS]]
     rows = [
         ImageRow(place, _messages(row, column, len(named), place), [_image(own, folder, place) for own in named])
@@ -83,7 +95,10 @@ def read_image_rows(
 def _marked(given: Json) -> tuple[Json, list[Any]]:
     """The row with a mark for each part that is an image, and what names its images, in order."""
     row, in_parts = {str(key).strip().lower(): value for key, value in given.items()}, list[Any]()
-    listed = next((own for key in _COLUMNS if (own := _listed(key, row.get(key)))), [])
+    others = [key for key, own in row.items() if key not in TEXT_COLUMNS and _is_image(own)]
+    columns = [key for key in _COLUMNS if row.get(key)] or others
+    value = row[columns[0]] if columns else []
+    listed = [_named(own, "") for own in (value if isinstance(value, list) else [value]) if own]
 
     def mark(value: Any) -> Any:
         if isinstance(value, dict) and value.get("type") in _PARTS:
@@ -94,13 +109,16 @@ def _marked(given: Json) -> tuple[Json, list[Any]]:
             return {key: mark(own) for key, own in value.items()}
         return list(map(mark, value)) if isinstance(value, list) else value
 
-    return mark({key: value for key, value in row.items() if key not in _COLUMNS}), listed or in_parts
+    return mark({key: value for key, value in row.items() if key not in columns}), listed or in_parts
 
 
-def _listed(key: str, value: Any) -> list[Any]:
-    if key == "file_name" and str(value).rpartition(".")[2].lower() not in IMAGE_ENDINGS:
-        return []  # in a data set of code, say
-    return [_named(own, key) for own in (value if isinstance(value, list) else [value]) if own]
+def _is_image(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and _is_image(value[0])
+    if isinstance(value, dict):
+        return value.keys() == {"bytes", "path"}
+    is_name = isinstance(value, str) and len(value) < 512 and "\n" not in value.strip()
+    return is_name and "." in value and value.strip().rpartition(".")[2].lower() in IMAGE_ENDINGS
 
 
 def _named(value: Any, key: str) -> Any:
@@ -114,7 +132,7 @@ def _image(named: Any, folder: Path, place: str) -> Path | bytes:
         if isinstance(named, str) and named.startswith("data:"):
             named = base64.b64decode(named.partition(",")[2])
         elif isinstance(named, str):
-            named = folder / Path(named.removeprefix("file://").replace("\\", "/")).expanduser()
+            named = folder / Path(named.strip().removeprefix("file://").replace("\\", "/")).expanduser()
             if not named.is_file():
                 cause = f"{place}, names the image {named}, which is not there."
                 raise refusal(cause, f"give paths from the data file's folder, or {_FIX}")

@@ -87,7 +87,7 @@ def image_samples(
                 failed.append(result)
             else:
                 yield sample, result
-    notes += [f"the images of {len(failed)} row(s) are left out, as of {min(failed)}"] if failed else []
+    notes += [f"the images of {len(failed)} row(s) cannot be used. One is {min(failed)}"] if failed else []
 
 
 def _prepared(

@@ -96,7 +96,10 @@ def _data_set(text: TextSource, location: str, use: Use, config: str | None, spl
     if not found.get(chosen):
         cause = f"{text.key}={text.label} has no split {split or _SPLITS[use][0]} with any rows."
         raise refusal(cause, f"set {group}.split to one of: {', '.join(found)}.")
-    files = [own for own in found[chosen] if own.rpartition(".")[2].lower() not in IMAGE_ENDINGS] or found[chosen]
+    files = [own for own in found[chosen] if own.rpartition(".")[2].lower() not in IMAGE_ENDINGS]
+    if not files:
+        fix = 'add a metadata.jsonl with a line like {"file_name": "1.jpg", "text": "..."} for each.'
+        raise refusal(f"{text.key}={text.label} holds images, and no text that goes with them.", fix)
     if others := [own for own in files if own.rpartition(".")[2].lower() not in DATA_ENDINGS]:
         cause = f"{text.key}={text.label} holds files that qpipe does not read: {some_of(others, 1)}."
         raise refusal(cause, "save its text as JSONL or Parquet.")

@@ -31,11 +31,16 @@ class ImagePrompt:
     def _built(self) -> ImageSample:
         return self._prepared(self._build)
 
+    def _inputs(self, model: Any) -> dict[str, torch.Tensor]:
+        inputs = self._built.arguments(model.device) | {"input_ids": self._built.tokens.to(model.device)}
+        return {key: own.to(model.dtype) if own.is_floating_point() else own for key, own in inputs.items()}
+
     @torch.no_grad()
     def logits_in(self, model: Any) -> Array:
-        sample = self._built
-        inputs = sample.arguments(model.device)
-        inputs = {key: own.to(model.dtype) if own.is_floating_point() else own for key, own in inputs.items()}
-        count = answer_length(sample, image_token_of(self._network.module))
-        found = model(input_ids=sample.tokens.to(model.device), use_cache=False, logits_to_keep=count, **inputs)
-        return found.logits[0].float().cpu().numpy()
+        count = answer_length(self._built, image_token_of(self._network.module))
+        return model(**self._inputs(model), use_cache=False, logits_to_keep=count).logits[0].float().cpu().numpy()
+
+    def generate_in(self, model: Any) -> None:
+        """`generate` runs the vision part before the model's first forward, which is when some loaders unpack it."""
+        inputs = self._inputs(model)
+        model.generate(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), max_new_tokens=2, do_sample=False)

@@ -79,13 +79,13 @@ def verify_build(trial: Trial, loader: Loader) -> Outcome:
                 else loader.load(info, form, trial.build, device, dtype)
             )
             if not unused:
+                if picture and noisy_picture is not None:  # first, as a user's first call can have an image
+                    with failing_as(name := f"outside loader, {IMAGE_CHECK}", checks, Exception):
+                        picture.generate_in(model)
+                        found = picture.logits_in(model)
+                        checks.append(_within_noise(name, trial, picture.expected, found, noisy_picture))
                 found = logits_of(model, trial.tokens[0])
                 checks.append(_within_noise("outside loader", trial, trial.expected, found, noise))
-                if picture and noisy_picture is not None:
-                    with failing_as(name := f"outside loader, {IMAGE_CHECK}", checks, Exception):
-                        checks.append(
-                            _within_noise(name, trial, picture.expected, picture.logits_in(model), noisy_picture)
-                        )
             prompt, new = _generated(trial, model)
             del model
             checks.append(_judged(trial, device, prompt, new, noise))

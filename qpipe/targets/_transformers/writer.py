@@ -1,7 +1,7 @@
 """A model folder with the source's names, whose quantized layers a format packs."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -65,21 +65,15 @@ def _packed(model: QuantizedModel, linear: Linear, pack: Pack) -> dict[str, Arra
 
 
 def write_folder(
-    model: QuantizedModel,
-    folder: Path,
-    pack: Pack,
-    settings: Json,
-    saved: Callable[[Path], None],
-    more: list[Group],
-    replaced: Collection[str] = (),
+    model: QuantizedModel, folder: Path, pack: Pack, settings: Json, saved: Callable[[Path], None], more: list[Group]
 ) -> None:
-    """`settings` becomes the config's quantization_config. `more` has other tensors, some for those `replaced`."""
+    """`settings` becomes the config's quantization_config."""
     groups, source = [], model.source
     for name in source.tensor_map.used:
         if (linear := model.info.by_weight.get(name)) and linear.name in model.layers:
             kind = (linear.label, linear.shape, model.format(linear.name))
             groups.append(Group(linear.name, partial(_packed, model, linear, pack), kind))
-        elif name not in replaced:
+        else:
             prefix, _, key = name.rpartition(".")
             groups.append(Group(prefix, partial(_float, model, name, key), name))
     write_shards(folder, [*groups, *more], saved)

@@ -1,7 +1,6 @@
 """compressed-tensors checkpoints: packed integer weights, W8A8 and FP8."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from qpipe.errors import Findings
@@ -12,9 +11,6 @@ from qpipe.targets._transformers import accepts
 from qpipe.targets._transformers.outside import WIDENED_UP_TO, Form, Loader
 from qpipe.targets._transformers.target import TransformersLayout, TransformersTarget
 from qpipe.targets.base import Request, check_device
-from qpipe.targets.compressed_tensors.tower import TOWER_FORMAT, tower_weights
-from qpipe.targets.rounded_tower import WithRoundedTower
-from qpipe.targets.trial import Outcome, Trial
 
 
 def _obstacle(info: ModelInfo, form: Form) -> str | None:
@@ -48,13 +44,6 @@ class CompressedTensorsLayout(TransformersLayout):
 class CompressedTensors(TransformersTarget):
     layout = CompressedTensorsLayout()
     loader = _LOADER
-    keys = ("float_vision",)
-
-    def rounded_tower(self, info: ModelInfo) -> list[str]:
-        return [] if self.settings.float_vision else tower_weights(info)
-
-    def vision_size(self, info: ModelInfo, is_quantized: bool) -> int:
-        return sum(TOWER_FORMAT.nbytes(info.floats[name]) for name in self.rounded_tower(info))
 
     def check(self, request: Request, findings: Findings) -> None:
         quant, info, formats = request.settings.quant, request.info, request.formats
@@ -81,13 +70,7 @@ class CompressedTensors(TransformersTarget):
     def export(self, model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
         from qpipe.targets.compressed_tensors.writer import write_build
 
-        write_build(model, self.rounded_tower(model.info), folder, saved)
-
-    def verify(self, trial: Trial) -> Outcome:
-        if not (tower := self.rounded_tower(trial.model.info)):
-            return super().verify(trial)
-        written = WithRoundedTower(trial.model, TOWER_FORMAT, tower)
-        return replace(super().verify(replace(trial, model=written)), with_tower=written.floats)
+        write_build(model, folder, saved)
 
 
 TARGET = CompressedTensors

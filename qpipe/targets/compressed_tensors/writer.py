@@ -13,10 +13,8 @@ from qpipe.formats import PER_ROW, Format, IntegerFormat, Quantized, scale_of
 from qpipe.model.info import Linear
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json
-from qpipe.targets._transformers.tensor_files import FP8_BYTES, Group
+from qpipe.targets._transformers.tensor_files import FP8_BYTES
 from qpipe.targets._transformers.writer import both_names, float_layers, mtp_prefixes, write_folder
-from qpipe.targets.compressed_tensors.tower import TOWER_FORMAT, pattern_of
-from qpipe.targets.rounded_tower import WithRoundedTower
 
 _EXPERTS = r"re:.*\.experts\.\d+\..*"  # transformers finds the experts' scheme by such a pattern
 
@@ -28,10 +26,6 @@ def _pack(model: QuantizedModel, linear: Linear, weight: Quantized) -> dict[str,
         return {"weight": whole.view(FP8_BYTES), "weight_scale": weight.scales[0], "input_scale": inputs}
     if model.quantizes_activations:
         return {"weight": whole.view(np.int8), "weight_scale": weight.scales}
-    return _packed(fmt, weight)
-
-
-def _packed(fmt: IntegerFormat, weight: Quantized) -> dict[str, Array]:
     codes, zeros = fmt.unsigned(weight)
     found = {"weight_packed": pack_words(codes, fmt.bits), "weight_scale": weight.scales}
     found |= {} if fmt.symmetric else {"weight_zero_point": pack_words(zeros.T, fmt.bits).T}
@@ -59,22 +53,18 @@ def _targets(linears: list[Linear]) -> list[str]:
     return both_names(named) + [_EXPERTS] * (len(named) < len(linears))
 
 
-def _packed_tower(model: WithRoundedTower, name: str) -> dict[str, Array]:
-    return _packed(TOWER_FORMAT, model.rounded(name))
-
-
-def write_build(model: QuantizedModel, tower: list[str], folder: Path, saved: Callable[[Path], None]) -> None:
-    """`tower` names the vision part's weights that get 8 bits."""
+def write_build(model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
     info, by_format = model.info, dict[Format, list[Linear]]()
     for own in (own for own in info.linears if own.name in model.layers):
         by_format.setdefault(model.format(own.name), []).append(own)
     by_name = len(by_format) > 1 or any(own.transposed for own in info.linears)
-    # The tower's comes first: the library warns of a target that an earlier one covers.
-    schemes = [{"targets": [f"re:{pattern_of(tower)}"], **_scheme(TOWER_FORMAT, False)}] if tower else []
-    schemes += [
-        {"targets": _targets(own) if by_name else ["Linear"], **_scheme(fmt, model.quantizes_activations)}
-        for fmt, own in by_format.items()
-    ]
+    schemes = {
+        f"group_{number}": {
+            "targets": _targets(own) if by_name else ["Linear"],
+            **_scheme(fmt, model.quantizes_activations),
+        }
+        for number, (fmt, own) in enumerate(by_format.items())
+    }
     floats = [
         "lm_head",
         info.head_name,
@@ -82,18 +72,12 @@ def write_build(model: QuantizedModel, tower: list[str], folder: Path, saved: Ca
         *both_names(float_layers(model)),
         *info.other_layers,
     ]
-    floats = [name for name in floats if not (tower and re.match(pattern_of(tower), name))]
-    layouts = {own["format"] for own in schemes}
     settings = {
         "quant_method": "compressed-tensors",
-        "format": layouts.pop() if len(layouts) == 1 else "mixed-precision",
+        "format": schemes["group_0"]["format"],
         "quantization_status": "compressed",
-        "config_groups": {f"group_{number}": own for number, own in enumerate(schemes)},
+        "config_groups": schemes,
         "ignore": [*dict.fromkeys(floats), *(f"re:{re.escape(own)}\\..*" for own in mtp_prefixes(model))],
         "kv_cache_scheme": None,
     }
-    rounded = WithRoundedTower(model, TOWER_FORMAT, tower)
-    more = [
-        Group(name.removesuffix(".weight"), partial(_packed_tower, rounded, name), info.floats[name]) for name in tower
-    ]
-    write_folder(model, folder, partial(_pack, model), settings, saved, more, tower)
+    write_folder(model, folder, partial(_pack, model), settings, saved, [])
