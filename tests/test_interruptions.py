@@ -76,7 +76,7 @@ def test_a_run_stopped_in_every_stage_ends_with_the_same_bytes(clean, how):
     assert [path.stem for path in finished] == ["block-0000", "block-0001", "embedding"]
     for path in finished:
         os.link(path, path.name)  # holds the inode
-    assert "quantize: resuming, with 2 block(s) done" in stop_at("model/generation_config.json", words, how)
+    assert "quantize: resuming, with 2 block(s) done" in stop_at("model/openvino_tokenizer.xml", words, how)
     assert list(Path("cache/scratch").glob("export-*/out/model/openvino_model.bin"))
     for file in ("out/verify.json", "out/benchmark.json"):
         stop_at(file, words, how)
