@@ -15,6 +15,7 @@ _EFFICIENCY = 0.78  # of the solver's products
 _A_VALUE, _A_WEIGHT, _A_SEARCH, _A_COLUMN = 400, 5000, 2400, 2.5e6  # an activation, a weight, and a layer's input
 _ATTENDED = 512  # tokens in a sample, about
 _START = 10  # seconds
+_SPILLED_A_SECOND = 4e8  # bytes of activations, in each block
 
 
 def activation_bytes(info: ModelInfo, tokens: float) -> float:
@@ -72,4 +73,6 @@ def solver_cost(info: ModelInfo, use: Techniques, tokens: int, threads: int, gpu
         + codes
         + max(matrices, 4 * info.group_parameters, budget * SENSITIVITY_WEIGHT_BYTES * (codes > 2**26))
     )
-    return Cost(_seconds(flops, threads), memory, disk=disk)
+    held = activation_bytes(info, tokens + followed)
+    spilling = (held > ACTIVATION_BYTES) * blocks * held / _SPILLED_A_SECOND
+    return Cost(_seconds(flops, threads) + spilling, memory, disk=disk)
