@@ -13,14 +13,14 @@ from qpipe.checkpoint.lora import (
     is_lora,
     read_adapter,
 )
-from qpipe.checkpoint.source import NAMED_TEMPLATES, TOKENIZER_FILES, Source
+from qpipe.checkpoint.source import NAMED_TEMPLATES, TOKENIZER_FILES, WHOLE_VOCABULARIES, Source
 from qpipe.checkpoint.tensors import TensorInfo
 from qpipe.errors import refusal, some_of
 from qpipe.support.environment import cache_folder
 from qpipe.support.files import read_json
 from qpipe.support.hashing import digest
 
-_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "vocab.json", "qwen.tiktoken", "tiktoken.model"}
+_VOCABULARIES = {*WHOLE_VOCABULARIES, "vocab.json"}
 
 
 class Adapted(Source):

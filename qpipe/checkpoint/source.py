@@ -23,6 +23,7 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "vocab.json",
 )
+WHOLE_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "qwen.tiktoken", "tiktoken.model"}  # each needs no other
 SIDE_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 INDEX_FILE, PICKLE_INDEX_FILE = "model.safetensors.index.json", "pytorch_model.bin.index.json"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qpipe.checkpoint.probes import PROBES
-from qpipe.checkpoint.source import Source
+from qpipe.checkpoint.source import WHOLE_VOCABULARIES, Source
 from qpipe.errors import Findings, one_line, refusal, some_of
 from qpipe.support.files import MAX_JSON_BYTES, Json, read_json, read_text, refuse_lfs_pointer
 
@@ -21,10 +21,7 @@ def check_side_files(source: Source, vocab_size: int | None, findings: Findings)
             else:
                 with path.open("rb") as file:
                     refuse_lfs_pointer(file.read(64), path)
-    if not (
-        source.files & {"tokenizer.json", "tokenizer.model", "qwen.tiktoken", "tiktoken.model"}
-        or {"vocab.json", "merges.txt"} <= source.files
-    ):
+    if not (source.files & WHOLE_VOCABULARIES or {"vocab.json", "merges.txt"} <= source.files):
         fix = "copy the tokenizer files of the model that it was trained from into the folder."
         findings.refuse(f"{source.label} has no tokenizer.json or tokenizer.model.", fix)
     try:
