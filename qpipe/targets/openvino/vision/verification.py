@@ -30,9 +30,9 @@ def with_image_prompt(outcome: Outcome, trial: Trial, modes: tuple[str, ...], fl
             checks.append(prompt.check(f"{mode} mode, image prompt", answer, noise))
         facts["image_sample"] = {"prompt": QUESTION, "text": trial.tokenizer.decode(answer.tokens)}
         kl["on an image prompt"] = prompt.kl(answer)
-    return replace(
-        outcome, checks=checks, facts=facts, other_kl=kl, with_tower=as_written(trial.model, float_vision).floats
-    )
+    written = as_written(trial.model, float_vision)
+    with_tower = None if written is trial.model else written.floats
+    return replace(outcome, checks=checks, facts=facts, other_kl=kl, with_tower=with_tower)
 
 
 class ImagePrompt:
