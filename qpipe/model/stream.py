@@ -18,14 +18,15 @@ from torch.overrides import TorchFunctionMode
 
 from qpipe.checkpoint.tensors import Array
 from qpipe.errors import Refusal, refusal, some_of
+from qpipe.model import linear as exact
 from qpipe.model.compat import Piece, Placement
 from qpipe.model.info import Linear
-from qpipe.model.linear import linear
 from qpipe.model.network import Matmul, Network, Parameter, Pass
 from qpipe.model.source import SourceModel
 from qpipe.model.tensors import View, as_slice
 
 Floats = Callable[[str, Array | slice], Array]  # some rows of one of the model's tensors
+Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # inputs, weight and bias
 _HEAD_ROWS = 8192
 
 
@@ -155,7 +156,8 @@ class StreamedModel(Network):
 class Weights:
     """Parameters as tensors on the model's device, from any thread. It keeps the latest `limit` bytes."""
 
-    def __init__(self, model: StreamedModel, floats: Floats, limit: float = 0) -> None:
+    def __init__(self, model: StreamedModel, floats: Floats, limit: float = 0, linear: Product = exact.linear) -> None:
+        self._linear = linear
         self.model, self._floats, self._limit, self._lock = model, floats, limit, threading.Lock()
         self._held: dict[tuple[Parameter, int | None], Tensor] = {}
 
@@ -221,9 +223,9 @@ class Weights:
         outputs = None
         for rows, matrix in self.matrices(call):
             if rows == slice(None):
-                return linear(call.inputs, matrix, call.bias)
+                return self._linear(call.inputs, matrix, call.bias)
             outputs = call.inputs.new_empty(*call.inputs.shape[:-1], call.width) if outputs is None else outputs
-            outputs[..., rows] = linear(call.inputs, matrix, None if call.bias is None else call.bias[rows])
+            outputs[..., rows] = self._linear(call.inputs, matrix, None if call.bias is None else call.bias[rows])
         assert outputs is not None
         return outputs
 

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qpipe.solver.workers import Workers, chunks, product
+from qpipe.solver.products import product
+from qpipe.solver.workers import Workers, chunks
 
 _TILE = 128
 _ROWS_A_TASK = 256

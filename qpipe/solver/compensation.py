@@ -10,7 +10,8 @@ from torch import Tensor
 
 from qpipe.formats import Format
 from qpipe.solver.cholesky import Factor, invert_lower
-from qpipe.solver.workers import chunks, product
+from qpipe.solver.products import product
+from qpipe.solver.workers import chunks
 
 WIDEST_SEARCH = 128  # a wider group's scale is chosen before its feedback is known
 _SPAN = 64

@@ -19,6 +19,7 @@ from qpipe.solver.budget import spend
 from qpipe.solver.inputs import SolverLane, Waiting
 from qpipe.solver.lanes import all_batches, steps_of, text_samples
 from qpipe.solver.methods import Task
+from qpipe.solver.products import linear
 from qpipe.solver.sensitivity import expected_losses, losses_without_data
 from qpipe.solver.store import Part, too_large
 from qpipe.solver.workers import Workers, open_workers
@@ -38,8 +39,8 @@ def run_solver(task: Task) -> None:
         lanes, sources = (
             [SolverLane(weights, batch, structure.outputs) for batch in own]
             for weights, own in (
-                (Weights(model, solver.floats, math.inf), texts),
-                (Weights(model, task.model.floats, math.inf), followed),
+                (Weights(model, solver.floats, math.inf, linear), texts),
+                (Weights(model, task.model.floats, math.inf, linear), followed),
             )
         )
         done = _resume(model, solver, [*lanes, *sources], task)
@@ -84,9 +85,9 @@ def _solve_blocks(
 
 def _refuse_huge_weights(task: Task) -> None:
     """Now, not when their block comes up."""
-    for linear in task.model.info.linears:
-        if (fmt := task.formats.get(linear.name)) and amax_of(task.model, linear.weight) > fmt.largest:
-            raise too_large(linear)
+    for own in task.model.info.linears:
+        if (fmt := task.formats.get(own.name)) and amax_of(task.model, own.weight) > fmt.largest:
+            raise too_large(own)
 
 
 def _choose_formats(

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qpipe.solver.workers import Workers, chunks, product
+from qpipe.solver.products import product
+from qpipe.solver.workers import Workers, chunks
 
 _TOKENS_A_CHUNK, _TOKENS_A_TASK, _ROWS_A_TASK = 2048, 256, 288
 _LARGEST = 1e30  # leaves room in float32 for the products with weights

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qpipe.model.linear import linear
 from qpipe.model.lockstep import Batch, BlockEnd, Lane
 from qpipe.model.network import BlockCall, Matmul
 from qpipe.model.stream import Weights
 from qpipe.solver.hessians import Statistics, measure, nothing_seen
+from qpipe.solver.products import linear
 from qpipe.solver.workers import Workers
 
 _ORDINARY_INPUT = 4  # times the median one

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qpipe.formats import Format
 from qpipe.solver.hessians import Hessians
-from qpipe.solver.workers import product
+from qpipe.solver.products import product
 
 
 @dataclass(frozen=True)

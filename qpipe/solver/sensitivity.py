@@ -31,7 +31,8 @@ from qpipe.solver.inputs import Tokens
 from qpipe.solver.lanes import steps_of
 from qpipe.solver.layers import PLAIN_DAMPING
 from qpipe.solver.methods import Task
-from qpipe.solver.workers import Workers, product
+from qpipe.solver.products import product
+from qpipe.solver.workers import Workers
 from qpipe.support.progress import track
 
 Losses = dict[str, dict[Format, float]]

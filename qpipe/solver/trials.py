@@ -10,7 +10,7 @@ from qpipe.solver.cholesky import Factor
 from qpipe.solver.compensation import Schedule
 from qpipe.solver.hessians import Hessians
 from qpipe.solver.matrix import Matrix
-from qpipe.solver.workers import product
+from qpipe.solver.products import product
 
 _ROWS = 48  # of each matrix
 

@@ -10,10 +10,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
-from torch import Tensor
 
 from qpipe.errors import failure
 
@@ -25,16 +23,6 @@ _USE_CPU = "set quant.solver.device=cpu."
 
 def chunks(stop: int, size: int, start: int = 0) -> list[slice]:
     return [slice(at, min(at + size, stop)) for at in range(start, stop, size)]
-
-
-def product(left: Tensor, right: Tensor) -> Tensor:
-    """left @ right. NumPy's BLAS takes strided and transposed views as they are, and is as fast on AMD as on Intel."""
-    if not left.is_cpu:
-        return left @ right
-    result = torch.empty(len(left), right.shape[1])
-    with np.errstate(all="ignore"):  # callers check their results
-        np.matmul(left.numpy(), right.numpy(), out=result.numpy())
-    return result
 
 
 @dataclass(frozen=True)
