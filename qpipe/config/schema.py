@@ -54,6 +54,9 @@ class SolverSettings:
     balance: bool | None = setting(None, "activation-aware scaling, folded into the layer before")
     weighting: bool | None = setting(None, "tokens with huge activations count for less")
     device: str = setting("auto", "where it computes; auto: a GPU if there is one", choices=("auto", "cpu", "cuda"))
+    processes: int = setting(
+        1, "how many share the samples: one a GPU, or on a CPU each with a share of the threads", low=1, high=64
+    )
 
 
 @dataclass(frozen=True)

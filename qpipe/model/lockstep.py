@@ -23,6 +23,7 @@ from qpipe.model.spilling import Spill
 from qpipe.model.stream import Hooks, StreamedPass, Weights
 
 Batch = Tensor | ImageSample  # [samples, length] of text, or one row with images
+Place = tuple[float, str, bool]  # the expert, the layer's name, and whether it is the head
 _TOKENS_A_LANE, _FEWEST_LANES = 512, 8
 _MOST_LANES = {"cpu": 256, "cuda": 16}  # on a GPU each thread has a workspace of its own
 
@@ -124,24 +125,31 @@ class Step:
 
     @property
     def ended_block(self) -> str | None:
-        return stop.call.name if isinstance(stop := self.lanes[0].stop, BlockEnd) else None
+        return stop.call.name if self.lanes and isinstance(stop := self.lanes[0].stop, BlockEnd) else None
 
 
 def _linears_at(lane: Lane) -> list[Linear]:
     return lane.model.linears(lane.stop.parameter, lane.stop.expert) if isinstance(lane.stop, Matmul) else []
 
 
-def _place(lane: Lane) -> tuple[float, str]:
+def _place(lane: Lane) -> Place:
     """Lanes part only among the experts, which each goes through in rising order."""
     if not (linears := _linears_at(lane)):
-        return math.inf, "~"
-    return math.inf if linears[0].expert is None else linears[0].expert, linears[0].name
+        return math.inf, "~", False
+    is_head = isinstance(lane.stop, Matmul) and lane.is_head(lane.stop)
+    return math.inf if linears[0].expert is None else linears[0].expert, linears[0].name, is_head
 
 
 def lockstep(
-    lanes: Sequence[Lane], each: Callable[[Callable[[Lane], None], Sequence[Lane]], object], spill: Spill
+    lanes: Sequence[Lane],
+    each: Callable[[Callable[[Lane], None], Sequence[Lane]], object],
+    spill: Spill,
+    gathered: Callable[[Any], list[Any]] = lambda own: [own],
 ) -> Generator[Step]:
-    """The head's step is the last: it is not computed. `each` resumes some lanes, as many at once as it likes."""
+    """The head's step is the last: it is not computed. `each` resumes some lanes, as many at once as it likes.
+
+    `gathered` gives a value from each of the processes that take the same steps. One may have no lane at a step.
+    """
     step = Step(list(lanes), [], set())
     try:
         while True:
@@ -151,14 +159,16 @@ def lockstep(
                 each(Lane.resume, wave)
             for weights in {lane.weights for lane in lanes}:
                 weights.clear()
-            if not (places := {lane: _place(lane) for lane in lanes if lane.stop}):
+            places, info = {lane: _place(lane) for lane in lanes if lane.stop}, lanes[0].model.info
+            least = min(places, key=places.__getitem__, default=None)
+            ahead = gathered(least and (places[least], [own.weight for own in _linears_at(least)]))
+            if not any(ahead):
                 return
-            first = min(places.values())
-            here = [lane for lane, place in places.items() if place == first]
-            linears, info = _linears_at(here[0]), here[0].model.info
+            first, names = min(filter(None, ahead))
+            here, linears = [own for own in places if places[own] == first], [info.by_weight[own] for own in names]
             step = Step(here, linears, {own.name for linear in linears for own in info.fused_with(linear)})
             yield step
-            if isinstance(here[0].stop, Matmul) and here[0].is_head(here[0].stop):
+            if first[2]:
                 return
     finally:
         for lane in lanes:

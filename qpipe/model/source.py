@@ -72,6 +72,9 @@ class SourceModel:
         self._widener = Widener(folder, self.described.quantization)
         self._fits_page_cache = fits_page_cache(sum(info.size for info in self.tensor_map.infos()))
 
+    def __reduce__(self) -> tuple[type["SourceModel"], tuple[Path, Path]]:
+        return SourceModel, (self.side_files, self.folder)
+
     @property
     def spec(self) -> ModelSpec:
         return self.info.mapped

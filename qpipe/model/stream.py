@@ -25,7 +25,7 @@ from qpipe.model.network import Matmul, Network, Parameter, Pass
 from qpipe.model.source import SourceModel
 from qpipe.model.tensors import View, as_slice
 
-Floats = Callable[[str, Array | slice], Array]  # some rows of one of the model's tensors
+Floats = Callable[[str, Array | slice], Array | Tensor]  # some rows of one of the model's tensors
 Product = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # inputs, weight and bias
 _HEAD_ROWS = 8192
 
@@ -180,15 +180,18 @@ class Weights:
         if not slots and placement.convert:
             names = self.model.tensors_of(placement)
             return placement.convert(
-                {key: torch.from_numpy(self._floats(own, slice(None))) for key, own in names.items()}
+                {
+                    key: torch.as_tensor(self._floats(own, slice(None)), device=self.model.device)
+                    for key, own in names.items()
+                }
             )
+        parts = [torch.as_tensor(self._floats(own.name, as_slice(own.rows)), device=self.model.device) for own in slots]
         if len(slots) == 1:
-            return torch.from_numpy(self._floats(slots[0].name, as_slice(slots[0].rows))).to(parameter.dtype)
-        parts = [self._floats(slot.name, as_slice(slot.rows)) for slot in slots]
-        joined = np.empty((sum(map(len, parts)), *parts[0].shape[1:]), np.float32)
+            return parts[0].to(parameter.dtype)
+        joined = parts[0].new_empty((sum(map(len, parts)), *parts[0].shape[1:]), dtype=torch.float32)
         for slot, part in zip(slots, parts, strict=True):
             joined[as_slice(slot.into)] = part
-        return torch.from_numpy(joined)
+        return joined
 
     def values(self, parameter: Parameter, expert: int | None) -> Tensor:
         if parameter.is_stack and expert is None:
@@ -200,14 +203,15 @@ class Weights:
         slots, wanted = self.model.slots(parameter, None), ids.cpu().numpy().reshape(-1)
         if not slots or slots[0].transposed:
             return self.values(parameter, None)[ids]
-        found = np.empty((len(wanted), parameter.shape[1]), np.float32)
+        found = torch.empty(len(wanted), parameter.shape[1], dtype=torch.float32, device=ids.device)
         if len(wanted) and not 0 <= wanted.min() <= wanted.max() < parameter.shape[0]:
             raise IndexError(f"{parameter.name} has no row {wanted.max()}")
         for slot in slots:
             places, rest = np.divmod(wanted - slot.into.start, slot.into.step)
             if (own := (rest == 0) & (places >= 0) & (places < len(slot.into))).any():
-                found[own] = self._floats(slot.name, slot.rows.start + slot.rows.step * places[own])
-        return torch.from_numpy(found).view(*ids.shape, -1).to(ids.device)
+                values = self._floats(slot.name, slot.rows.start + slot.rows.step * places[own])
+                found[torch.from_numpy(own)] = torch.as_tensor(values).to(found)
+        return found.view(*ids.shape, -1)
 
     def matrices(self, call: Matmul) -> Iterator[tuple[slice, Tensor]]:
         """Runs of rows of a matmul's weight, as [outputs, inputs]. Only the head comes in more than one."""

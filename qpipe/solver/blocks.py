@@ -1,8 +1,9 @@
 """Solves each group of layers as the lanes come to it, and saves the parts."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -12,14 +13,16 @@ from qpipe.checkpoint.tensors import Array
 from qpipe.formats import Format, Quantized
 from qpipe.formats.base import pool
 from qpipe.model.info import Linear
+from qpipe.model.stream import Floats
 from qpipe.model.structure import Fold, Structure
 from qpipe.solver import folds
 from qpipe.solver.conditions import LARGEST_HALF, passes_half
 from qpipe.solver.hessians import Statistics, nothing_seen
 from qpipe.solver.inputs import Waiting
-from qpipe.solver.layers import Scalable, solve
+from qpipe.solver.layers import Scalable, Solution, solve
 from qpipe.solver.matrix import Matrix
 from qpipe.solver.methods import Task
+from qpipe.solver.pooling import pooled, unreached
 from qpipe.solver.smoothing import every_row
 from qpipe.solver.store import Part, QuantizedModel
 from qpipe.solver.techniques import Techniques
@@ -30,14 +33,21 @@ _WIDENED_ROWS = 256
 
 
 class BlockSolver:
-    """`floats` gives the model as it is solved so far. `facts` go into each layer's record.
+    """`floats` gives the model as it is solved so far, and `source` as it was. `facts` go into each layer's record.
 
     That model runs without the channel scales, which cancel: those are folded only into what is stored.
     """
 
     def __init__(
-        self, task: Task, structure: Structure, formats: dict[str, Format], facts: dict[str, Json], workers: Workers
+        self,
+        task: Task,
+        structure: Structure,
+        formats: dict[str, Format],
+        facts: dict[str, Json],
+        workers: Workers,
+        source: Floats,
     ) -> None:
+        self._source_floats, self._ranks = source, workers.ranks
         self._task, self._source, self._info, self._workers = task, task.model, task.model.info, workers
         self._formats, self._facts, self._use = formats, facts, Techniques(**task.options["techniques"])
         self._outputs, self._met = structure.outputs, [] if structure.is_known else ["unprobed"]
@@ -45,20 +55,22 @@ class BlockSolver:
         self._folds = {frozenset(fold.consumers): fold for fold in structure.folds}
         self._part_of = {own.name: part for part, linears in self._info.parts.items() for own in linears}
         self._solved: dict[str, tuple[Quantized, Json]] = {}  # until their part is saved
-        self._running: dict[str, tuple[Quantized, Array | None]] = {}  # with the scales of their columns
+        self._running: dict[str, Tensor | tuple[Quantized, Array | None]] = {}  # values, or codes and column scales
         self._changed: dict[str, dict[str, Array]] = {}  # by part: the float tensors that folds changed
         self._saved, self._stored = set[str](), list[QuantizedModel]()
         self._last_output: str | None = None
 
-    def floats(self, name: str, rows: Array | slice) -> Array:
+    def floats(self, name: str, rows: Array | slice) -> Array | Tensor:
         layer = name.removesuffix(".weight")
         if layer in self._saved and layer in self._formats:  # the embedding, or a block that runs again
             self._task.parts.wait()
             self._stored = self._stored or [QuantizedModel(self._source, self._task.parts.folder)]
             return self._stored[0].floats(name, rows)
         if layer not in self._running:
-            return self._source.floats(name, rows)
-        weight, channels = self._running[layer]
+            return self._source_floats(name, rows)
+        if isinstance(running := self._running[layer], Tensor):
+            return running[rows]
+        weight, channels = running
         wanted = np.arange(weight.shape[0])[rows]
         values = np.empty((len(wanted), weight.shape[1]), np.float32)
 
@@ -96,13 +108,15 @@ class BlockSolver:
         if unsolved := self._unsolved(group):
             first, weights = unsolved[0], [self._weight(own) for own in unsolved if own is not self._info.head]
             is_output = len(group) == 1 and first.weight in self._outputs
-            if first.expert is not None:
+            if not waiting.lanes:
+                seen = unreached(first.shape[1], self._workers.device)
+            elif first.expert is not None:
                 seen = waiting.of_expert(first.expert, first.shape[1])
             elif is_output:
                 seen = waiting.of_output_projection(weights[0], self._outputs[first.weight], self._use.weighting)
             else:  # a tied head is the blocks' input too, so it is not moved toward a target
                 seen = waiting.of_input_projection(corrected=first.role != "embedding")
-            self._solve(unsolved, seen, weights, self._use, is_output)
+            self._solve(unsolved, pooled(seen, self._ranks), weights, self._use, is_output)
             if is_output:
                 self._last_output = first.name
                 self.note_range(lane.call.inputs for lane in waiting.lanes)
@@ -114,18 +128,18 @@ class BlockSolver:
     def note_range(self, activations: Iterable[Tensor]) -> None:
         """Of the last output projection's inputs, or of the stream after it."""
         met = self._solved[self._last_output][1]["met"] if self._last_output in self._solved else ["fp16_range"]
-        met += ["fp16_range"] if "fp16_range" not in met and any(map(passes_half, activations)) else []
+        if "fp16_range" not in met and any(self._ranks.gathered(passes_half(activations))):
+            met.append("fp16_range")
 
     def finish(self, linears: list[Linear]) -> bool:
         """Solves those of them that no token reached, and saves the parts that are whole. Returns whether all are."""
-        while unreached := self._unsolved(linears):
-            fused = self._unsolved(self._info.fused_with(unreached[0]))
-            seen = replace(nothing_seen(fused[0].shape[1], self._workers.device), tokens=0)
+        while left := self._unsolved(linears):
+            fused = self._unsolved(self._info.fused_with(left[0]))
+            seen = unreached(fused[0].shape[1], self._workers.device)
             self._solve(fused, seen, list(map(self._weight, fused)), self._use)
         for part in dict.fromkeys(self._part_of[own.name] for own in linears if own.name not in self._saved):
             if not self._unsolved(self._info.parts[part]):
                 self._save(part)
-        self._task.parts.wait()
         return not self._solved
 
     def _save(self, name: str) -> None:
@@ -135,11 +149,14 @@ class BlockSolver:
                 (weight, facts), _ = self._solved.pop(own.name), self._running.pop(own.name)
                 part.add(own, weight, **facts | self._facts.get(own.name, {}))
             self._saved.add(own.name)
-        self._task.parts.save(name, part)
+        if self._ranks.number == 0:
+            self._task.parts.save(name, part)
+        if self._ranks.count > 1:  # the others may read it
+            self._ranks.first(self._task.parts.wait)
         self._stored = []
 
     def _weight(self, linear: Linear, rows: slice = slice(None)) -> Tensor:
-        return torch.from_numpy(self._source.floats(linear.weight, rows)).to(self._workers.device)
+        return torch.as_tensor(self._source_floats(linear.weight, rows), device=self._workers.device)
 
     def _solve(
         self, linears: list[Linear], seen: Statistics, weights: list[Tensor], use: Techniques, is_output: bool = False
@@ -156,12 +173,25 @@ class BlockSolver:
             fold = self._fold_for(alike) if amax <= LARGEST_HALF else None  # no room to scale such weights up
             own_seen = seen if len(by_format) == 1 else seen.copy()
             scalable, channels = self._scalable(fold) if fold else None, None
-            solution = solve(matrices, own_seen, scalable, use, self._workers)
+            solution = self._from_first(partial(solve, matrices, own_seen, scalable, use, self._workers), alike)
             if fold and solution.scales is not None:
                 channels = self._divide(fold, solution.scales.numpy(), self._part_of[alike[0].name])
             for own, weight, facts in zip(alike, solution.weights, solution.facts, strict=True):
                 facts["met"] += self._met
                 self._solved[own.name], self._running[own.name] = (weight, facts), (weight, channels)
+            self._running |= {own.name: values for own, values in zip(alike, solution.values, strict=False)}
+
+    def _from_first(self, make: Callable[[], Solution], linears: list[Linear]) -> Solution:
+        """The first rank's solution, for all."""
+        own = None if self._ranks.number else make()
+        solution = self._ranks.first(lambda: replace(cast(Solution, own), values=[]))
+        if not self._workers.pool:
+            solution.values = (
+                own.values if own else [torch.empty(one.shape, device=self._workers.device) for one in linears]
+            )
+        for values in solution.values:
+            self._ranks.send(values)
+        return solution
 
     def _fold_for(self, linears: list[Linear]) -> Fold | None:
         """Where their channel scales can go. No layer that stays float is changed."""

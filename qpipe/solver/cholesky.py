@@ -12,7 +12,7 @@ from torch import Tensor
 from qpipe.solver.products import product
 from qpipe.solver.workers import Workers, chunks
 
-_TILE = 128
+_TILE, _GPU_TILE = 128, 2048  # the library factorizes a tile, and products do the rest
 _ROWS_A_TASK = 256
 
 
@@ -23,10 +23,14 @@ class Factor:
     lower: Tensor | None  # None: columns make up for nothing
     inverses: list[Tensor]  # of the diagonal tiles of `lower`
 
+    @property
+    def _tiles(self) -> list[slice]:
+        return chunks(len(self.order), len(self.inverses[0]))
+
     def whiten(self, rows: Tensor) -> Tensor:
         """rows L⁻ᵀ, in place."""
         assert self.lower is not None
-        for tile, inverse in zip(chunks(len(self.order), _TILE), self.inverses, strict=True):
+        for tile, inverse in zip(self._tiles, self.inverses, strict=True):
             before = slice(tile.start)
             rows[:, tile] = product(rows[:, tile] - product(rows[:, before], self.lower[tile, before].T), inverse.T)
         return rows
@@ -34,7 +38,7 @@ class Factor:
     def unwhiten(self, rows: Tensor) -> Tensor:
         """rows L⁻¹, in place."""
         assert self.lower is not None
-        for tile, inverse in zip(chunks(len(self.order), _TILE)[::-1], self.inverses[::-1], strict=True):
+        for tile, inverse in zip(self._tiles[::-1], self.inverses[::-1], strict=True):
             after = slice(tile.stop, None)
             rows[:, tile] = product(rows[:, tile] - product(rows[:, after], self.lower[after, tile]), inverse)
         return rows
@@ -59,7 +63,8 @@ def diagonal_factor(hessian: Tensor, order: Tensor, damping: float) -> Factor:
 
 
 def invert_lower(tile: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(tile, torch.eye(len(tile), device=tile.device), upper=False)
+    """Or a stack of tiles."""
+    return torch.linalg.solve_triangular(tile, torch.eye(tile.shape[-1], device=tile.device), upper=False)
 
 
 def factorize(hessian: Tensor, order: Tensor, damping: float, workers: Workers) -> Factor | None:
@@ -85,8 +90,8 @@ def factorize(hessian: Tensor, order: Tensor, damping: float, workers: Workers) 
         workers.map(solve, workers.pieces(width, _ROWS_A_TASK, tile.stop))
         return True
 
-    workers.map(reorder, chunks(width, _ROWS_A_TASK))
+    workers.map(reorder, workers.pieces(width, _ROWS_A_TASK))
     lower.diagonal().copy_(damped_diagonal(hessian, damping)[order])
-    if not all(finish(tile) for tile in chunks(width, _TILE)):
+    if not all(finish(tile) for tile in chunks(width, _TILE if workers.pool else _GPU_TILE)):
         return None
     return Factor(order, lower.diagonal().square(), lower, inverses)

@@ -46,20 +46,28 @@ class Schedule:
         self._importance_unit = float(self._importance.max())  # keeps the losses of huge inputs inside float32
         self._importance /= self._importance_unit
         size = group if group <= WIDEST_SEARCH else _SPAN
-        self._groups = {
-            whole.start: [self._span(columns) for columns in chunks(whole.stop, size, whole.start)][::-1]
-            for whole in chunks(len(factor.order), group)[::-1]
-        }
+        wholes = chunks(len(factor.order), group)[::-1]
+        cut = {whole.start: chunks(whole.stop, size, whole.start)[::-1] for whole in wholes}
+        spans = self._spans([columns for own in cut.values() for columns in own])
+        self._groups = {start: [spans[columns.start] for columns in own] for start, own in cut.items()}
 
     @property
     def corrects(self) -> bool:
         return self._factor.lower is not None
 
-    def _span(self, columns: slice) -> _Span:
-        if self._factor.lower is None:
-            return _Span(columns, self._importance[columns])
-        corner = self._factor.lower[columns, columns] / self._channels[columns, None]
-        return _Span(columns, self._importance[columns], (corner / corner.diagonal()).tril(-1), invert_lower(corner))
+    def _spans(self, every: list[slice]) -> dict[int, _Span]:
+        """By their first columns. Those of one length are prepared at once."""
+        if (lower := self._factor.lower) is None:
+            return {own.start: _Span(own, self._importance[own]) for own in every}
+        found = {}
+        for length in {own.stop - own.start for own in every}:
+            alike = [own for own in every if own.stop - own.start == length]
+            places = (torch.tensor([own.start for own in alike])[:, None] + torch.arange(length)).to(lower.device)
+            corners = lower[places[:, :, None], places[:, None]] / self._channels[places, None]
+            feedback = (corners / corners.diagonal(0, 1, 2)[:, None]).tril(-1)
+            for own, *matrices in zip(alike, feedback, invert_lower(corners), strict=True):
+                found[own.start] = _Span(own, self._importance[own], *matrices)
+        return found
 
     def quantize(self, weights: Tensor, drift: Tensor | None, fmt: Format, search: bool, amax: float) -> Solved:
         """`drift` is (T - Y Wᵀ)ᵀ Y: where the weights should move to make up for earlier layers' errors."""

@@ -1,5 +1,8 @@
 """The numerical trouble that a layer was solved through. `qpipe.report.solver` puts each key into words."""
 
+from collections.abc import Iterable
+
+import torch
 from torch import Tensor
 
 from qpipe.solver.cholesky import Factor, damped_diagonal
@@ -34,5 +37,6 @@ def has_constant_rows(weights: Tensor) -> bool:
     return bool((weights.amin(1) == weights.amax(1)).any())
 
 
-def passes_half(values: Tensor) -> bool:
-    return not all(abs(float(end)) <= LARGEST_HALF for end in values.aminmax())
+def passes_half(activations: Iterable[Tensor]) -> bool:
+    ends = [end for own in activations for end in own.aminmax()]
+    return bool(ends) and not float(torch.stack(ends).abs().max()) <= LARGEST_HALF

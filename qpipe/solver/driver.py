@@ -1,11 +1,19 @@
 """Takes the solver through a model, from where an interrupted run stopped."""
 
 import math
+import time
 from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
 
 from qpipe.checkpoint.tensors import Array
 from qpipe.errors import QpipeError
 from qpipe.formats import Format, format_of
+from qpipe.formats.base import pool
 from qpipe.model.finite import amax_of
 from qpipe.model.network import tensors_in
 from qpipe.model.opening import open_model
@@ -19,44 +27,64 @@ from qpipe.solver.budget import spend
 from qpipe.solver.inputs import SolverLane, Waiting
 from qpipe.solver.lanes import all_batches, steps_of, text_samples
 from qpipe.solver.methods import Task
+from qpipe.solver.prefetch import source_floats
 from qpipe.solver.products import linear
+from qpipe.solver.ranks import Ranks, open_ranks
 from qpipe.solver.sensitivity import expected_losses, losses_without_data
 from qpipe.solver.store import Part, too_large
-from qpipe.solver.workers import Workers, open_workers
+from qpipe.solver.workers import Workers, on_tensor_cores, open_workers
 from qpipe.support.files import Json, read_json, write_json
 from qpipe.support.progress import track
+
+_GPU_SNAPSHOT_SECONDS = 120  # there a block takes less time than saving its activations
 
 
 def run_solver(task: Task) -> None:
     _refuse_huge_weights(task)
+    device = torch.device("cuda" if task.options["gpu"] else "cpu")
+    count = min(task.options["processes"], len(all_batches(text_samples(task.calibration), task.calibration, device)))
+    each = partial(_run_rank, replace(task, threads=max(task.threads // count, 1)))
+    with open_ranks(count, bool(task.options["gpu"]), each) as ranks:
+        each(ranks)
+
+
+def _run_rank(task: Task, ranks: Ranks) -> None:
     samples, info = text_samples(task.calibration), task.model.info
-    with open_workers(task.threads, task.options["gpu"] is not None) as workers:
+    with open_workers(task.threads, task.options["gpu"] is not None, ranks) as workers, ExitStack() as stack:
         model = open_model(task.model, workers.device)
         structure = find_structure(model)
-        solver = BlockSolver(task, structure, *_choose_formats(task, model, structure, samples, workers), workers)
-        texts = all_batches(samples, task.calibration, workers.device)
+        stack.enter_context(on_tensor_cores())
+        source = stack.enter_context(source_floats(task.model, workers))
+        formats = ranks.first(lambda: _choose_formats(task, model, structure, samples, workers.alone))
+        solver = BlockSolver(task, structure, *formats, workers, source)
+        texts = ranks.share(all_batches(samples, task.calibration, workers.device))
         followed = texts[: math.ceil(task.options["techniques"]["correction"] * len(texts))]
         lanes, sources = (
             [SolverLane(weights, batch, structure.outputs) for batch in own]
             for weights, own in (
                 (Weights(model, solver.floats, math.inf, linear), texts),
-                (Weights(model, task.model.floats, math.inf, linear), followed),
+                (Weights(model, source, math.inf, linear), followed),
             )
         )
-        done = _resume(model, solver, [*lanes, *sources], task)
+        work = task.work / f"rank-{ranks.number}" if ranks.number else task.work
+        work.mkdir(exist_ok=True)
+        done = _resume(model, solver, [*lanes, *sources], work, ranks)
         if not (done or info.tied):
             solver.solve_embedding()
-        for _ in track(_solve_blocks(solver, lanes, sources, workers, task), "quantize", len(info.blocks) - done):
+        blocks = _solve_blocks(solver, lanes, sources, workers, replace(task, work=work))
+        for _ in blocks if ranks.number else track(blocks, "quantize", len(info.blocks) - done):
             pass
         solver.finish(list(info.linears))
-        if info.tied:
+        if info.tied and not ranks.number:
             task.parts.save("head", Part())
 
 
-def _resume(model: StreamedModel, solver: BlockSolver, lanes: list[SolverLane], task: Task) -> int:
+def _resume(model: StreamedModel, solver: BlockSolver, lanes: list[SolverLane], work: Path, ranks: Ranks) -> int:
     """Returns the number of blocks that the lanes will skip."""
-    snapshots, passed = read_snapshots(model, len(lanes), task.work)
+    snapshots, passed = read_snapshots(model, len(lanes), work)
     finished = [own for block in passed for own in model.linears_in(block)]
+    if len(set(ranks.gathered(len(passed)))) > 1:
+        return 0
     if not (snapshots and solver.take_saved([*finished, *([] if model.info.tied else [model.info.embedding])])):
         return 0
     for lane, snapshot in zip(lanes, snapshots, strict=True):
@@ -67,13 +95,16 @@ def _resume(model: StreamedModel, solver: BlockSolver, lanes: list[SolverLane], 
 def _solve_blocks(
     solver: BlockSolver, lanes: list[SolverLane], sources: list[SolverLane], workers: Workers, task: Task
 ) -> Iterator[str]:
-    every = [*lanes, *sources]
+    every, saved_at = [*lanes, *sources], time.monotonic()
     with steps_of(every, workers, task.work) as steps:
         for step in steps:
             if block := step.ended_block:
                 solver.note_range(own for lane in lanes for own in tensors_in(lane.taken().result)[:1])
-                if solver.finish(lanes[0].model.linears_in(block)):
+                is_due = bool(workers.pool) or time.monotonic() - saved_at > _GPU_SNAPSHOT_SECONDS
+                if solver.finish(lanes[0].model.linears_in(block)) and workers.ranks.gathered(is_due)[0]:
+                    task.parts.wait()
                     save_snapshots(every, task.work)
+                    saved_at = time.monotonic()
                 yield block
             else:
                 here = set(step.lanes)
@@ -85,8 +116,11 @@ def _solve_blocks(
 
 def _refuse_huge_weights(task: Task) -> None:
     """Now, not when their block comes up."""
-    for own in task.model.info.linears:
-        if (fmt := task.formats.get(own.name)) and amax_of(task.model, own.weight) > fmt.largest:
+    solved = [own for own in task.model.info.linears if own.name in task.formats]
+    for own, amax in zip(
+        solved, pool(task.threads).map(lambda own: amax_of(task.model, own.weight), solved), strict=True
+    ):
+        if amax > task.formats[own.name].largest:
             raise too_large(own)
 
 

@@ -6,7 +6,7 @@ and a layer aims at the outputs that it has there.
 
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -16,7 +16,8 @@ from torch import Tensor
 from qpipe.model.lockstep import Batch, BlockEnd, Lane
 from qpipe.model.network import BlockCall, Matmul
 from qpipe.model.stream import Weights
-from qpipe.solver.hessians import Statistics, measure, nothing_seen
+from qpipe.solver.hessians import Statistics, measure
+from qpipe.solver.pooling import unreached
 from qpipe.solver.products import linear
 from qpipe.solver.workers import Workers
 
@@ -139,7 +140,7 @@ class Waiting:
     def of_expert(self, expert: int, width: int) -> Statistics:
         routed = Tokens(_routed(lane, expert) for lane in self.lanes)
         if not len(routed):
-            return replace(nothing_seen(width, self.workers.device), tokens=0)
+            return unreached(width, self.workers.device)
         return measure(lambda rows: (routed[rows], None), len(routed), 0, self.workers)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from qpipe.formats import Quantized
@@ -36,6 +37,7 @@ class Scalable:
 class Solution:
     weights: list[Quantized] = field(default_factory=list)
     facts: list[Json] = field(default_factory=list)
+    values: list[Tensor] = field(default_factory=list)  # on a GPU: the weights, with the channel scales undone
     scales: Tensor | None = None  # what each producing row has to be divided by
 
 
@@ -71,10 +73,11 @@ def solve(
     solution = Solution(scales=chosen.scales)
     for matrix, wins in zip(matrices, chosen.wins, strict=True):
         compensated = wins and clever is not None
-        weight, error, own = _quantize(matrix, schedules[compensated], seen.fit, use.search, workers)
+        weight, values, error, own = _quantize(matrix, schedules[compensated], seen.fit, use.search, workers)
         own += ["plainer_won"] if use.feedback and not compensated and is_tried else []
         facts = {"damping": chosen.damping if compensated else None, "balanced": channels is not None, "met": met + own}
         solution.weights.append(weight)
+        solution.values += values
         solution.facts.append({"error": error, **facts})
     return solution
 
@@ -117,24 +120,26 @@ def _choose(
 
 def _quantize(
     matrix: Matrix, schedule: Schedule, hessians: Hessians, search: bool, workers: Workers
-) -> tuple[Quantized, float, list[str]]:
-    """The codes, their error's share of the outputs' size, and the conditions met."""
+) -> tuple[Quantized, list[Tensor], float, list[str]]:
+    """The codes, on a GPU their values, their error's share of the outputs' size, and the conditions met."""
 
-    def piece(rows: slice) -> tuple[Quantized, float, float, bool]:
+    def piece(rows: slice) -> tuple[Quantized, Tensor | None, float, float, bool]:
         weights = matrix.rows(rows)
         drift = matrix.drift(rows, weights, hessians) if schedule.corrects else None
         solved = schedule.quantize(weights, drift, matrix.format, search, matrix.amax)
         size = (weights.square().sum(0).double() * hessians.hessian.diagonal()).sum()
         return (
             matrix.format.pack(solved.codes, solved.scales),
+            None if workers.pool else solved.values,
             solved.loss,
             float(size),
             conditions.has_constant_rows(weights),
         )
 
     size = math.ceil(matrix.outputs / (2 * math.ceil(matrix.outputs / (2 * _ROWS_A_TASK))))  # an even number of pieces
-    parts, losses, sizes, constant = zip(*workers.map(piece, workers.pieces(matrix.outputs, size)), strict=True)
+    parts, values, losses, sizes, constant = zip(*workers.map(piece, workers.pieces(matrix.outputs, size)), strict=True)
     codes, scales = np.concatenate([part.codes for part in parts]), np.concatenate([part.scales for part in parts])
     zeros = None if parts[0].zeros is None else np.concatenate([part.zeros for part in parts])
     error = math.sqrt(sum(losses) / (sum(sizes) or math.inf))
-    return Quantized(matrix.format, codes, scales, zeros), error, ["constant_rows"] if any(constant) else []
+    kept = [] if workers.pool else [torch.cat(values)]
+    return Quantized(matrix.format, codes, scales, zeros), kept, error, ["constant_rows"] if any(constant) else []

@@ -12,6 +12,7 @@ from qpipe.support.files import Json
 from qpipe.support.gpu import Gpu, find_gpu
 
 LIBRARIES = ("numba", "torch", "transformers")
+_PLACING = ("device", "processes")
 
 
 def _gpu(quant: QuantSettings) -> str | None:
@@ -24,7 +25,7 @@ class Solver:
     defaults: Techniques
 
     def _techniques(self, quant: QuantSettings) -> Techniques:
-        asked = {key: value for key, value in asdict(quant.solver).items() if key != "device" and value is not None}
+        asked = {key: value for key, value in asdict(quant.solver).items() if key not in _PLACING and value is not None}
         by_effort = {"fast": 0, "normal": self.defaults.correction, "high": float(self.defaults.correction > 0)}
         use = replace(self.defaults, correction=by_effort[quant.effort], trials=quant.effort != "fast")
         use = replace(use, **asked)
@@ -47,11 +48,19 @@ class Solver:
             )
         if quant.solver.device == "cuda" and not isinstance(reason := find_gpu(), Gpu):
             findings.refuse(f"quant.solver.device=cuda cannot apply: {reason}.", "set quant.solver.device=cpu.")
-        if name := _gpu(quant):
-            findings.note(f"the solver runs on {name}; quant.solver.device=cpu keeps it on the CPU.")
+        if _gpu(quant) and isinstance(found := find_gpu(), Gpu):
+            findings.note(f"the solver runs on {found.name}; quant.solver.device=cpu keeps it on the CPU.")
+            if quant.solver.processes > found.count:
+                cause = (
+                    f"quant.solver.processes={quant.solver.processes} needs a GPU each, and {found.count} can be seen."
+                )
+                findings.refuse(cause, f"set quant.solver.processes={found.count}.")
+            elif quant.solver.processes == 1 < found.count:
+                findings.note(f"quant.solver.processes={found.count} would share the samples among all the GPUs.")
 
     def options(self, quant: QuantSettings) -> Json:
-        return {"ratio": quant.ratio, "techniques": asdict(self._techniques(quant)), "gpu": _gpu(quant)}
+        placing = {"gpu": _gpu(quant), "processes": quant.solver.processes}
+        return {"ratio": quant.ratio, "techniques": asdict(self._techniques(quant)), **placing}
 
     def needs(self, quant: QuantSettings) -> Needs:
         return "tokens"

@@ -51,9 +51,13 @@ class Part:
 class PartWriter:
     """Saves parts whole and in order. A part is written, and `saved` told of it, while the next one is computed."""
 
-    def __init__(self, folder: Path, saved: Callable[[Path], None]) -> None:
+    def __init__(self, folder: Path, saved: Callable[[Path], None] = lambda _: None) -> None:
         self.folder, self._saved, self._writer = folder, saved, ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process only reads the folder."""
+        return PartWriter, (self.folder,)
 
     def has(self, name: str) -> bool:
         return (self.folder / f"{name}.safetensors").exists()

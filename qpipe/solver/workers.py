@@ -7,17 +7,18 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
 from threadpoolctl import threadpool_limits
 
 from qpipe.errors import failure
+from qpipe.solver.ranks import ALONE, Ranks
 
 T = TypeVar("T")
 R = TypeVar("R")
-_GPU_PIECES = 32  # of a CPU's pieces in one of a GPU's
+_GPU_PIECES = 128  # of a CPU's pieces in one of a GPU's
 _USE_CPU = "set quant.solver.device=cpu."
 
 
@@ -30,6 +31,13 @@ class Workers:
     device: torch.device
     pool: ThreadPoolExecutor | None  # None on a GPU
     threads: int = 1
+    ranks: Ranks = ALONE
+    memory: int = 0  # a GPU's bytes
+
+    @property
+    def alone(self) -> "Workers":
+        """For what one rank does without the others."""
+        return replace(self, ranks=ALONE)
 
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """`work` must not call this again."""
@@ -40,17 +48,27 @@ class Workers:
 
 
 @contextmanager
-def open_workers(threads: int, gpu: bool) -> Iterator[Workers]:
+def on_tensor_cores() -> Iterator[None]:
+    """A GPU's float32 products round their operands to TF32, and still sum in float32."""
+    before, torch.backends.cuda.matmul.allow_tf32 = torch.backends.cuda.matmul.allow_tf32, True
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = before
+
+
+@contextmanager
+def open_workers(threads: int, gpu: bool, ranks: Ranks = ALONE) -> Iterator[Workers]:
     if not gpu:
         torch.set_num_threads(1)
         pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
         with pool, threadpool_limits(1, "blas"):
-            yield Workers(torch.device("cpu"), pool, threads)
+            yield Workers(torch.device("cpu"), pool, threads, ranks)
         return
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuBLAS's condition for repeatable sums
     if not torch.cuda.is_available():
         raise failure("torch cannot use this machine's GPU.", _USE_CPU)
     try:
-        yield Workers(torch.device("cuda"), None)
+        yield Workers(torch.device("cuda"), None, 1, ranks, torch.cuda.get_device_properties().total_memory)
     except torch.OutOfMemoryError:
         raise failure("the GPU has too little free memory for one block.", f"free some, or {_USE_CPU}") from None
