@@ -3,6 +3,7 @@
 import math
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -12,6 +13,7 @@ from qpipe.checkpoint.source import INDEX_FILE, TOKENIZER_FILES
 from qpipe.config.catalog import Catalog
 from qpipe.errors import Findings
 from qpipe.model.mapped.resolve import make_spec
+from qpipe.support import machine
 from qpipe.support.files import Json, write_json
 
 Shapes = dict[str, tuple[int, ...]]
@@ -102,8 +104,9 @@ def _write(folder: Path, config: Json, parts: list[Shapes], tokenizer: Path) -> 
     if (folder / "config.json").exists():
         return folder
     folder.mkdir(parents=True, exist_ok=True)
-    generator, index = torch.Generator().manual_seed(0), dict[str, str]()
-    for number, shapes in enumerate(parts):
+
+    def write(number: int) -> dict[str, str]:
+        generator, shapes = torch.Generator().manual_seed(number), parts[number]
         stored, file = {}, f"model-{number + 1:05}-of-{len(parts):05}.safetensors"
         for name, shape in shapes.items():
             values, size = torch.randn(shape, generator=generator), shape[-1] ** -0.5
@@ -114,7 +117,10 @@ def _write(folder: Path, config: Json, parts: list[Shapes], tokenizer: Path) -> 
             else:
                 stored[name] = values.mul_(size).add_(len(shape) == 1).bfloat16()
         save_file(stored, folder / file, {"format": "pt"})
-        index |= dict.fromkeys(stored, file)
+        return dict.fromkeys(stored, file)
+
+    with ThreadPoolExecutor(1 if "quantization_config" in config else machine.cores()) as pool:
+        index = {name: file for own in pool.map(write, range(len(parts))) for name, file in own.items()}
     for name in TOKENIZER_FILES:
         if (tokenizer / name).exists():
             shutil.copyfile(tokenizer / name, folder / name)

@@ -1,12 +1,20 @@
 """quant.effort and quant.max_time."""
 
 import re
+from dataclasses import asdict, replace
 
+import numpy as np
 import pytest
 
+from qpipe.checkpoint.tensors import map_file
 from qpipe.plan import effort, estimates
-from qpipe.solver import costs
+from qpipe.report.solver import COMPARISON, comparison_notes
+from qpipe.solver import costs, driver
+from qpipe.solver.calibration.samples import shared_fraction
+from qpipe.solver.methods import TOKENS_FILE
+from qpipe.solver.techniques import Techniques
 from qpipe.support import speed, units
+from qpipe.support.files import read_json
 from tests.running import RTN, SMALL, Build, hashes, plan_of, qpipe, refused, report_of
 from tests.test_new_families import error_of
 
@@ -108,3 +116,37 @@ def test_the_speed_is_measured_once_for_a_cache(monkeypatch):
     first = speed.flops_a_thread.__wrapped__()
     monkeypatch.setattr(speed, "_measured", lambda: 1.0)
     assert speed.flops_a_thread.__wrapped__() == first > 1
+
+
+HIGH = ("quant.effort=high", "calib.samples=8", "calib.seq_len=64")
+
+
+def parts_of(build):
+    return {name: own for name, own in hashes(build.root / "quantize").items() if name != COMPARISON}
+
+
+def test_high_gives_the_normal_build_where_its_own_is_worse_on_text_that_neither_saw(tiny, monkeypatch):
+    normal, build, run = (
+        Build(tiny, *HIGH[1:], until="quantize"),
+        Build(tiny, *HIGH, until="calibrate"),
+        driver.run_solver,
+    )
+    cut = map_file(build.root / "calibrate" / TOKENS_FILE)
+    assert (
+        len(cut["tokens"]) == 8
+        and shared_fraction(cut["held_back"], np.concatenate([cut["tokens"], cut["normal"]])) == 0
+    )
+
+    def spoilt(task):
+        plain = asdict(Techniques(feedback=False, correction=0, search=False, balance=False, weighting=False))
+        run(task if task.samples == "normal" else replace(task, options=task.options | {"techniques": plain}))
+
+    monkeypatch.setattr(driver, "run_solver", spoilt)
+    build.run("quantize")
+    found = read_json(build.root / "quantize" / COMPARISON)
+    assert found["kl"]["high"] > found["kl"]["normal"] and parts_of(build) == parts_of(normal)
+    assert comparison_notes(found)[0].endswith("so the normal build is kept.")
+    monkeypatch.delattr(driver, "run_solver")  # a run that was killed while it copied solves nothing again
+    (build.root / "quantize" / "block-0001.safetensors").unlink()
+    build.run("quantize")
+    assert parts_of(build) == parts_of(normal)

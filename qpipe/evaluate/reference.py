@@ -14,7 +14,7 @@ from qpipe.checkpoint.saving import is_sound, save_tensors
 from qpipe.checkpoint.tensors import Array, map_file
 from qpipe.model.info import Linear
 from qpipe.model.network import BlockCall, Matmul
-from qpipe.model.opening import open_model
+from qpipe.model.opening import CPU, open_model
 from qpipe.model.source import SourceModel
 from qpipe.model.stream import Floats, Hooks, StreamedPass, Weights
 from qpipe.runtime.greedy import greedy_tokens
@@ -65,8 +65,11 @@ class _FromHead(StreamedPass):
 class Streamed:
     """A model on some weights. One matrix is in memory at a time."""
 
-    def __init__(self, source: SourceModel, floats: Floats | None = None, hooks: Hooks | None = None) -> None:
-        self.info, self._weights, self._hooks = source.info, Weights(opened(source), floats or source.floats), hooks
+    def __init__(
+        self, source: SourceModel, floats: Floats | None = None, hooks: Hooks | None = None, device: torch.device = CPU
+    ) -> None:
+        model = opened(source) if device == CPU else open_model(source, device)
+        self.info, self._weights, self._hooks = source.info, Weights(model, floats or source.floats), hooks
 
     @torch.no_grad()
     def head_inputs(self, tokens: Array, label: str) -> Tensor:
@@ -83,7 +86,7 @@ class Streamed:
     def logits(self, head_inputs: Tensor) -> Array:
         """Of one sample: [length, vocab]."""
         tokens = torch.full((1, 2), self.info.vocab_size // 2)
-        return _FromHead(self._weights, self._hooks, head_inputs[None]).forward(tokens)[0].numpy()
+        return _FromHead(self._weights, self._hooks, head_inputs[None]).forward(tokens)[0].cpu().numpy()
 
     def run(self, tokens: Array, label: str) -> "Reference":
         return Reference(self, self.head_inputs(tokens, label))

@@ -8,7 +8,7 @@ from qpipe.executor.outputs import listed_hashes
 from qpipe.formats import format_of
 from qpipe.model.source import MANIFEST, Description, description_of
 from qpipe.report.folder import FORMAT_VERSION, MODEL, PRODUCER
-from qpipe.report.solver import solver_notes
+from qpipe.report.solver import COMPARISON, comparison_notes, solver_notes
 from qpipe.solver.store import read_layers
 from qpipe.support import machine
 from qpipe.support.code import code_version
@@ -41,10 +41,12 @@ def collect_report(job: JobFolder, seconds: dict[str, float]) -> Json:
     calibration, verify = stored("calibrate", "calibration.json"), stored("verify", "verify.json")
     model, layout = description_of(manifest), target_class(settings["target"]["format"]).layout
     layers = read_layers(job.output("quantize"), layout.float_ends) if "quantize" in seconds else {}
+    comparison = stored("quantize", COMPARISON) if inputs.get("quantize", {}).get("normal") else {}
     notes = [
         *facts["notes"],
         *(f"calibration: {note}" for note in calibration.pop("notes", [])),
         *solver_notes(layers),
+        *comparison_notes(comparison),
         *verify.pop("notes", []),
     ]
     if calibration.get("tokens"):
@@ -90,7 +92,7 @@ def collect_report(job: JobFolder, seconds: dict[str, float]) -> Json:
             "vision_bytes": sum(map(model.tensors.float_size, model.tensors.towers)),
             "quantized": model.quantized_as or None,
         },
-        "calibration": calibration,
+        "calibration": calibration | ({"held_back": comparison} if comparison else {}),
         "environment": {
             "qpipe": __version__,
             "code": code_version(),

@@ -1,6 +1,6 @@
 """What each stage reads, as the file that DVC keys it on: settings, content hashes and versions. No path, no time."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -42,6 +42,7 @@ def stage_code(plan: Plan, stage: str) -> tuple[list[str], tuple[str, ...]]:
         "_score_images": plan.scoring.images == 0,
         "_image_prompt": not plan.tensors.towers,
         "_collect": plan.needs != "statistics",
+        "_with_normal": not (plan.calibration and plan.calibration.normal_samples),
         "_measure": not plan.settings.quant.has_ranges,
     }
     skipped = tuple(sorted({*of_target, *(name for name, holds in unreached.items() if holds)}))
@@ -67,6 +68,7 @@ def text_inputs(text: Text) -> Json:
         hashes = digest([file_hash(path) for path in text.image_files])
         images = {"rows": text.images, "drawn": not text.has_own_images, "files": hashes, "pillow": version("pillow")}
     cut = {"column": text.source.column, "windows": text.samples, "length": text.length}
+    cut |= {"normal_windows": text.normal_samples} if text.normal_samples else {}
     return {"files": files, **cut, "images": images}
 
 
@@ -107,7 +109,9 @@ def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
     def quantize() -> Json:
         formats = {name: fmt.record() for name, fmt in sorted((plan.formats | plan.unused_formats).items())}
         quant, libraries = settings.quant, [*method.LIBRARIES, *_RUNNING * settings.quant.has_ranges]
-        solver = {"method": method.__name__, "options": method.options(quant)}
+        solver: Json = {"method": method.__name__, "options": method.options(quant), "normal": None}
+        if plan.calibration and plan.calibration.normal_samples:
+            solver["normal"] = method.options(replace(quant, effort="normal"))
         measured = {"ranges": quant.has_ranges, "kv_cache": quant.kv_cache is not None}
         budget = plan.budget and plan.budget.record()
         return {**header("quantize", *libraries), **solver, **measured, "formats": formats, "budget": budget}

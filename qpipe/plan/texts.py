@@ -80,9 +80,14 @@ def calibration_size(settings: Settings, info: ModelInfo) -> tuple[int, int]:
     return calib.samples or max(tokens // length, 1), length
 
 
+def at_normal_effort(settings: Settings) -> Settings:
+    return replace(settings, quant=replace(settings.quant, effort="normal"))
+
+
 def calibration_text(text: TextSource, settings: Settings, info: ModelInfo, findings: Findings) -> Text:
     _length("calib", settings.calib.seq_len, info, findings)
-    return Text(text, *calibration_size(settings, info))
+    normal = calibration_size(at_normal_effort(settings), info)[0] if settings.quant.effort == "high" else 0
+    return Text(text, *calibration_size(settings, info), normal_samples=normal)
 
 
 def scoring_text(text: TextSource, verify: VerifySettings, info: ModelInfo, findings: Findings) -> Text:

@@ -28,6 +28,7 @@ class Text:
     images: int | None = 0  # rows with them; None: by their share
     image_share: float = 0  # of the tokens, as far as the plan has looked
     start: str = ""  # of the first sample, as the model will see it
+    normal_samples: int = 0  # at high effort: those of the build that it has to beat
 
     @property
     def has_own_images(self) -> bool:

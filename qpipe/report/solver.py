@@ -3,6 +3,7 @@
 from qpipe.errors import some_of
 from qpipe.support.files import Json
 
+COMPARISON = "comparison.json"  # in the quantize stage's output, at high effort
 CONDITIONS = {
     "unreached": "no calibration token, as the router never picked their expert, and were quantized without its data",
     "overflow": "activations that overflow float32, and were rounded without them",
@@ -29,6 +30,14 @@ def solver_notes(layers: dict[str, Json]) -> list[str]:
             "solver: sensitivity could not be measured in float32, so the budget followed the weights' errors."
         )
     return notes
+
+
+def comparison_notes(found: Json) -> list[str]:
+    if not found:
+        return []
+    high, normal = (found["kl"][name] for name in ("high", "normal"))
+    scores = f"on {found['tokens']:,} held-back tokens the KL is {high} at high effort and {normal} at normal"
+    return [f"solver: {scores}" + (", so the normal build is kept." if found["kept"] == "normal" else ".")]
 
 
 def choices(layer: Json) -> str:

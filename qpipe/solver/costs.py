@@ -8,6 +8,7 @@ from qpipe.support.speed import flops_a_thread
 ACTIVATION_BYTES = 3 * 2**29  # what waiting lanes hold past this is in files
 CLASS_BYTES = 0.7e9  # torch, and a model's class
 SENSITIVITY_TOKENS, SENSITIVITY_WEIGHT_BYTES = 4096, 2**30
+HELD_BACK_TOKENS = 4096  # on which high effort has to beat normal
 TOWERS_AT_ONCE = 4  # images that a vision part encodes side by side, each on one thread
 _GPU_FLOPS = 2e13
 # Fitted to SmolLM2-135M and Mistral-7B's shape, in the flops of large products that take as long.

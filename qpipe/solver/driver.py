@@ -42,14 +42,14 @@ _GPU_SNAPSHOT_SECONDS = 120  # there a block takes less time than saving its act
 def run_solver(task: Task) -> None:
     _refuse_huge_weights(task)
     device = torch.device("cuda" if task.options["gpu"] else "cpu")
-    count = min(task.options["processes"], len(all_batches(text_samples(task.calibration), task.calibration, device)))
+    count = min(task.options["processes"], len(all_batches(text_samples(task), task.calibration, device)))
     each = partial(_run_rank, replace(task, threads=max(task.threads // count, 1)))
     with open_ranks(count, bool(task.options["gpu"]), each) as ranks:
         each(ranks)
 
 
 def _run_rank(task: Task, ranks: Ranks) -> None:
-    samples, info = text_samples(task.calibration), task.model.info
+    samples, info = text_samples(task), task.model.info
     with open_workers(task.threads, task.options["gpu"] is not None, ranks) as workers, ExitStack() as stack:
         model = open_model(task.model, workers.device)
         structure = find_structure(model)

@@ -11,14 +11,14 @@ from qpipe.model.images import read_samples
 from qpipe.model.lockstep import Batch, Lane, Step, batches, lockstep
 from qpipe.model.spilling import Spill
 from qpipe.solver import costs
-from qpipe.solver.methods import IMAGES_FILE, TOKENS_FILE
+from qpipe.solver.methods import IMAGES_FILE, TOKENS_FILE, Task
 from qpipe.solver.workers import Workers
 from qpipe.support.spacing import spread
 
 
-def text_samples(calibration: Path) -> Array:
+def text_samples(task: Task) -> Array:
     """Any leading share of them is evenly spaced over the text."""
-    tokens = map_file(calibration / TOKENS_FILE)["tokens"]
+    tokens = map_file(task.calibration / TOKENS_FILE)[task.samples]
     return tokens[spread(len(tokens))]
 
 

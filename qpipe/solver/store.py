@@ -52,7 +52,7 @@ class PartWriter:
     """Saves parts whole and in order. A part is written, and `saved` told of it, while the next one is computed."""
 
     def __init__(self, folder: Path, saved: Callable[[Path], None] = lambda _: None) -> None:
-        self.folder, self._saved, self._writer = folder, saved, ThreadPoolExecutor(1)
+        self.folder, self.saved, self._writer = folder, saved, ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -73,7 +73,7 @@ class PartWriter:
 
     def _write(self, path: Path, part: Part) -> None:
         save_tensors(path, part.tensors, {"layers": part.layers})
-        self._saved(path)
+        self.saved(path)
 
 
 def _part_files(folder: Path, float_ends: bool) -> list[Path]:

@@ -17,17 +17,28 @@ def _calibrate(stage: Stage) -> Json:
     from qpipe.checkpoint.saving import save_tensors
     from qpipe.checkpoint.tokenizer import load_tokenizer
     from qpipe.model.finite import require_finite
-    from qpipe.solver.calibration.samples import cut_samples
+    from qpipe.solver.calibration.samples import Samples, cut_samples, hold_back
+    from qpipe.solver.costs import HELD_BACK_TOKENS
     from qpipe.solver.methods import TOKENS_FILE
 
     model, text = stage.model(), stage.inputs["text"]
     require_finite(model, stage.threads)
     notes = list[str]()
     lengths = _encode_images(stage, model, notes) if text["images"] else []
-    count = max(text["windows"] - round(sum(lengths) / text["length"]), math.ceil(text["windows"] / 4))
-    wanted = count, text["length"], text["column"], model.info.vocab_size
-    samples = cut_samples(stage.texts, load_tokenizer(model.side_files), *wanted)
-    save_tensors(stage.out / TOKENS_FILE, {"tokens": samples.tokens})
+    tokenizer, length = load_tokenizer(model.side_files), text["length"]
+
+    def cut(windows: int, more: int = 0) -> Samples:
+        count = max(windows - round(sum(lengths) / length), math.ceil(windows / 4)) + more
+        return cut_samples(stage.texts, tokenizer, count, length, text["column"], model.info.vocab_size)
+
+    others = {}
+    if "normal_windows" in text:
+        others["normal"], spare = cut(text["normal_windows"]).tokens, math.ceil(HELD_BACK_TOKENS / length)
+        spare = min(spare, math.ceil(text["windows"] / 4))
+        samples, others["held_back"] = hold_back(cut(text["windows"], spare), spare, others["normal"])
+    else:
+        samples = cut(text["windows"])
+    save_tensors(stage.out / TOKENS_FILE, {"tokens": samples.tokens, **others})
     if stage.inputs["needs"] == "statistics":
         _collect(stage, model, samples.tokens)
     facts = {"tokens": samples.tokens.size + sum(lengths), "notes": samples.facts["notes"] + notes}

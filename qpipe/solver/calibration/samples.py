@@ -12,6 +12,7 @@ from qpipe.errors import refusal, some_of
 from qpipe.solver.calibration.documents import read_documents
 from qpipe.solver.calibration.rendering import rendered
 from qpipe.support.files import Json
+from qpipe.support.spacing import spread
 
 _WHOLE_TEXT_CHARACTERS, _WHOLE_TEXT_BYTES = 4_000_000, 4_400_000  # past either, only stretches are tokenized
 _PIECES_AT_ONCE = 64
@@ -72,12 +73,27 @@ def start_tokens(tokenizer: Any) -> list[int]:
     return full[:1] if full[:1] != plain[:1] else []
 
 
-def shared_fraction(scoring: Array, calibration: Array, run: int = 32) -> float:
-    """The share of the scoring text's runs of tokens that the calibration text has too."""
-    run = min(run, scoring.shape[1], calibration.shape[1])
+def _shared(samples: Array, others: Array, run: int = 32) -> Array:
+    """For each sample, the share of its runs of tokens that the others have too."""
+    run = min(run, samples.shape[1], others.shape[1])
 
-    def runs(samples: Array) -> list[int]:
-        return [hash(row[at : at + run].tobytes()) for row in samples for at in range(len(row) - run + 1)]
+    def runs(row: Array) -> list[int]:
+        return [hash(row[at : at + run].tobytes()) for at in range(len(row) - run + 1)]
 
-    seen = set(runs(calibration))
-    return float(np.mean([item in seen for item in runs(scoring)]))
+    seen = {own for row in others for own in runs(row)}
+    return np.array([np.mean([own in seen for own in runs(row)]) for row in samples])
+
+
+def shared_fraction(scoring: Array, calibration: Array) -> float:
+    return float(_shared(scoring, calibration).mean())
+
+
+def hold_back(samples: Samples, count: int, used: Array) -> tuple[Samples, Array]:
+    """Takes out up to `count` and a fifth, from all over the text: those that share least with `used`.
+
+    A single sample is on both sides.
+    """
+    tokens, order = samples.tokens, np.array(spread(len(samples.tokens)))
+    held = order[_shared(tokens[order], used).argsort(kind="stable")[: max(min(count, len(tokens) // 5), 1)]]
+    kept = np.delete(tokens, held, 0) if len(tokens) > 1 else tokens
+    return Samples(kept, samples.facts | {"windows": len(kept), "tokens": kept.size}), tokens[held]

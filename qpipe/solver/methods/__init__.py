@@ -40,6 +40,7 @@ class Task:
     threads: int
     work: Path  # what an interrupted run left here is still there
     budget: Budget | None  # overrules `formats`
+    samples: str = "tokens"  # which of TOKENS_FILE's
 
 
 class Method(Protocol):
