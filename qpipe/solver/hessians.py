@@ -7,10 +7,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qpipe.solver.products import product
+from qpipe.solver import int16
+from qpipe.solver.int16_loops import RUN
+from qpipe.solver.products import exact_product, gains_by_integers
 from qpipe.solver.workers import Workers, chunks
 
 _TOKENS_A_CHUNK, _TOKENS_A_TASK, _ROWS_A_TASK = 2048, 256, 288
+_GPU_STRIPE, _GPU_VALUES_A_CHUNK = 2048, 2**27
+_NARROWEST_IN_INTEGERS = 256
 _LARGEST = 1e30  # leaves room in float32 for the products with weights
 HELD_OUT = 8  # one token in this many
 
@@ -71,9 +75,11 @@ def measure(sample: Sample, tokens: int, followed: int, workers: Workers, weight
 
 
 def _subtract_outputs(hessians: Hessians, weight: Tensor, workers: Workers) -> None:
+    """The two sums nearly cancel, and what is left is divided by the Hessian: rounding that would show."""
+
     def subtract(rows: slice) -> None:
         if hessians.cross is not None:
-            hessians.cross[rows] -= product(weight[rows], hessians.hessian)
+            hessians.cross[rows] -= exact_product(weight[rows], hessians.hessian)
 
     workers.map(subtract, workers.pieces(len(weight), _ROWS_A_TASK))
 
@@ -81,34 +87,70 @@ def _subtract_outputs(hessians: Hessians, weight: Tensor, workers: Workers) -> N
 def sums(sample: Sample, start: int, stop: int, workers: Workers, onto: Tensor | None = None) -> Hessians:
     """Over some tokens. `onto` is a Hessian to add to."""
     first, first_target = sample(slice(start, start + 1))
-    width, size = first.shape[1], min(_TOKENS_A_CHUNK, stop - start)
-    inputs, hessian = first.new_empty(size, width), first.new_zeros(width, width) if onto is None else onto
-    targets = first.new_empty(size, 0 if first_target is None else first_target.shape[1])
-    cross = first.new_zeros(targets.shape[1], width)
+    width = first.shape[1]
+    hessian = first.new_zeros(width, width) if onto is None else onto
+    found = Hessians(hessian, None if first_target is None else first.new_zeros(first_target.shape[1], width))
+    add, size, height = _add_floats, _TOKENS_A_CHUNK, 96 if width < 1024 else 128 if width < 4096 else 256
+    if not first.is_cpu:
+        add, size, height = _add_on_device, max(_GPU_VALUES_A_CHUNK // width, 1), _GPU_STRIPE
+    elif width >= _NARROWEST_IN_INTEGERS and gains_by_integers(width, stop - start, width, width):
+        add, size = _add_integers, 2 * _TOKENS_A_CHUNK
     # Only the lower triangle is summed, in stripes: the longest first, so that the threads end together.
-    stripes = workers.pieces(width, 96 if width < 1024 else 128 if width < 4096 else 256)[::-1]
-
-    def add(chunk: slice) -> None:
-        def gather(rows: slice) -> None:
-            own, target = sample(slice(chunk.start + rows.start, chunk.start + rows.stop))
-            inputs[rows] = own
-            if target is not None:
-                targets[rows] = target
-
-        def multiply(stripe: slice) -> None:
-            own = inputs[:count, stripe]
-            hessian[stripe, : stripe.stop] += product(own.T, inputs[:count, : stripe.stop])
-            if len(cross):
-                cross[:, stripe] += product(targets[:count].T, own)
-
-        count = chunk.stop - chunk.start
-        workers.map(gather, workers.pieces(count, _TOKENS_A_TASK))
-        workers.map(multiply, stripes)
+    stripes = chunks(width, height)[::-1]
 
     def mirror(stripe: slice) -> None:
         hessian[: stripe.start, stripe] = hessian[stripe, : stripe.start].T
+        corner = hessian[stripe, stripe]
+        corner.copy_(corner.tril() + corner.tril(-1).T)
 
-    for chunk in chunks(stop, _TOKENS_A_CHUNK, start):
-        add(chunk)
+    for chunk in chunks(stop, size, start):
+        add(sample, chunk, found, stripes, workers)
     workers.map(mirror, stripes)
-    return Hessians(hessian, None if first_target is None else cross)
+    return found
+
+
+def _add_on_device(sample: Sample, chunk: slice, onto: Hessians, stripes: list[slice], workers: Workers) -> None:
+    inputs, targets = sample(chunk)
+    for stripe in stripes:
+        onto.hessian[stripe, : stripe.stop].addmm_(inputs[:, stripe].T, inputs[:, : stripe.stop])
+    if onto.cross is not None and targets is not None:
+        onto.cross.addmm_(targets.T, inputs)
+
+
+def _add_integers(sample: Sample, chunk: slice, onto: Hessians, stripes: list[slice], workers: Workers) -> None:
+    """Each channel has its own scales, so a huge one costs the others no digits."""
+    outputs = 0 if onto.cross is None else len(onto.cross)
+    inputs, targets = (int16.Packed.empty(own, chunk.stop - chunk.start) for own in (len(onto.hessian), outputs))
+
+    def gather(rows: slice) -> None:
+        own, target = sample(rows)
+        inputs.fill(own.T, rows.start - chunk.start)
+        if target is not None:
+            targets.fill(target.T, rows.start - chunk.start)
+
+    def multiply(task: tuple[int16.Packed, Tensor, slice]) -> None:
+        left, out, rows = task
+        int16.multiply(left, inputs, out, rows, add=True)
+
+    tasks = [] if onto.cross is None else [(targets, onto.cross, rows) for rows in chunks(outputs, stripes[-1].stop)]
+    workers.map(gather, chunks(chunk.stop, RUN, chunk.start))
+    workers.map(multiply, tasks + [(inputs, onto.hessian, stripe) for stripe in stripes])
+
+
+def _add_floats(sample: Sample, chunk: slice, onto: Hessians, stripes: list[slice], workers: Workers) -> None:
+    outputs = 0 if onto.cross is None else len(onto.cross)
+    inputs, targets = (torch.empty(chunk.stop - chunk.start, own) for own in (len(onto.hessian), outputs))
+
+    def gather(rows: slice) -> None:
+        own, target = sample(slice(chunk.start + rows.start, chunk.start + rows.stop))
+        inputs[rows] = own
+        if target is not None:
+            targets[rows] = target
+
+    def multiply(stripe: slice) -> None:
+        onto.hessian[stripe, : stripe.stop] += exact_product(inputs[:, stripe].T, inputs[:, : stripe.stop])
+        if onto.cross is not None:
+            onto.cross[:, stripe] += exact_product(targets.T, inputs[:, stripe])
+
+    workers.map(gather, chunks(len(inputs), _TOKENS_A_TASK))
+    workers.map(multiply, stripes)
