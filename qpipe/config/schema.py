@@ -53,6 +53,7 @@ class SolverSettings:
     search: bool | None = setting(None, "each group tries several scales")
     balance: bool | None = setting(None, "activation-aware scaling, folded into the layer before")
     weighting: bool | None = setting(None, "tokens with huge activations count for less")
+    guidance: bool | None = setting(None, "rows make up for each other's errors, by their effect on the model's KL")
     device: str = setting("auto", "where it computes; auto: a GPU if there is one", choices=("auto", "cpu", "cuda"))
     processes: int = setting(
         1, "how many share the samples: one a GPU, or on a CPU each with a share of the threads", low=1, high=64

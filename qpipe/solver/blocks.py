@@ -17,6 +17,7 @@ from qpipe.model.stream import Floats
 from qpipe.model.structure import Fold, Structure
 from qpipe.solver import folds
 from qpipe.solver.conditions import LARGEST_HALF, passes_half
+from qpipe.solver.guidance import guide_of
 from qpipe.solver.hessians import Statistics, nothing_seen
 from qpipe.solver.inputs import Waiting
 from qpipe.solver.layers import Scalable, Solution, solve
@@ -169,7 +170,10 @@ class BlockSolver:
             alike = [linears[at] for at in places]
             amax = max((abs(float(end)) for at in places if weights for end in weights[at].aminmax()), default=0)
             rows = [weights[at].__getitem__ if weights else partial(self._weight, linears[at]) for at in places]
-            matrices = [Matrix(fmt, own.shape[0], read, is_output, amax) for own, read in zip(alike, rows, strict=True)]
+            matrices = [
+                Matrix(fmt, own.shape[0], read, is_output, amax, guide_of(self._task, own, self._workers.device))
+                for own, read in zip(alike, rows, strict=True)
+            ]
             fold = self._fold_for(alike) if amax <= LARGEST_HALF else None  # no room to scale such weights up
             own_seen = seen if len(by_format) == 1 else seen.copy()
             scalable, channels = self._scalable(fold) if fold else None, None

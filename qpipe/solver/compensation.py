@@ -69,6 +69,13 @@ class Schedule:
                 found[own.start] = _Span(own, self._importance[own], *matrices)
         return found
 
+    def corrected(self, weights: Tensor, drift: Tensor | None) -> Tensor:
+        """The float weights with the least loss. Rounding them is the same as rounding `weights` with that drift."""
+        if drift is None:
+            return weights
+        shift = self._factor.whiten(drift.index_select(1, self._factor.order))
+        return weights + self._factor.unwhiten(shift).index_select(1, self._places)
+
     def quantize(self, weights: Tensor, drift: Tensor | None, fmt: Format, search: bool, amax: float) -> Solved:
         """`drift` is (T - Y Wᵀ)ᵀ Y: where the weights should move to make up for earlier layers' errors."""
         order, lower = self._factor.order, self._factor.lower

@@ -7,8 +7,9 @@ from qpipe.support.speed import flops_a_thread
 
 ACTIVATION_BYTES = 3 * 2**29  # what waiting lanes hold past this is in files
 CLASS_BYTES = 0.7e9  # torch, and a model's class
-SENSITIVITY_TOKENS, SENSITIVITY_WEIGHT_BYTES = 4096, 2**30
+SENSITIVITY_TOKENS, BACKWARD_WEIGHT_BYTES = 4096, 2**30
 HELD_BACK_TOKENS = 4096  # on which high effort has to beat normal
+GUIDANCE_TOKENS, _WIDEST_TILE = 65_536, 1536
 TOWERS_AT_ONCE = 4  # images that a vision part encodes side by side, each on one thread
 _GPU_FLOPS = 2e13
 # Fitted to SmolLM2-135M and Mistral-7B's shape, in the flops of large products that take as long.
@@ -17,6 +18,20 @@ _A_VALUE, _A_WEIGHT, _A_SEARCH, _A_COLUMN = 400, 5000, 2400, 2.5e6  # an activat
 _ATTENDED = 512  # tokens in a sample, about
 _START = 10  # seconds
 _SPILLED_A_SECOND = 4e8  # bytes of activations, in each block
+
+
+def is_guided(linear: Linear) -> bool:
+    """An expert sees too few tokens, and the head has too many outputs."""
+    return linear.block is not None and linear.expert is None
+
+
+def tile_of(outputs: int) -> int:
+    """How many of a layer's outputs are guided together."""
+    return next(size for size in range(min(outputs, _WIDEST_TILE), 0, -1) if outputs % size == 0)
+
+
+def wave_tokens(gpu: bool) -> int:
+    return 32_768 if gpu else 4096
 
 
 def activation_bytes(info: ModelInfo, tokens: float) -> float:
@@ -72,7 +87,7 @@ def solver_cost(info: ModelInfo, use: Techniques, tokens: int, threads: int, gpu
     memory = (
         lanes.memory
         + codes
-        + max(matrices, 4 * info.group_parameters, budget * SENSITIVITY_WEIGHT_BYTES * (codes > 2**26))
+        + max(matrices, 4 * info.group_parameters, budget * BACKWARD_WEIGHT_BYTES * (codes > 2**26))
     )
     held = activation_bytes(info, tokens + followed)
     spilling = (held > ACTIVATION_BYTES) * blocks * held / _SPILLED_A_SECOND

@@ -24,6 +24,8 @@ from qpipe.model.structure import Structure
 from qpipe.solver.allocation import apply_ratio
 from qpipe.solver.blocks import BlockSolver
 from qpipe.solver.budget import spend
+from qpipe.solver.costs import BACKWARD_WEIGHT_BYTES
+from qpipe.solver.guidance import measure_guides
 from qpipe.solver.inputs import SolverLane, Waiting
 from qpipe.solver.lanes import all_batches, steps_of, text_samples
 from qpipe.solver.methods import Task
@@ -56,6 +58,9 @@ def _run_rank(task: Task, ranks: Ranks) -> None:
         stack.enter_context(on_tensor_cores())
         source = stack.enter_context(source_floats(task.model, workers))
         formats = ranks.first(lambda: _choose_formats(task, model, structure, samples, workers.alone))
+        if task.options["techniques"]["guidance"]:
+            weights = Weights(model, source, BACKWARD_WEIGHT_BYTES, linear)
+            ranks.first(partial(measure_guides, task, model, weights, samples, workers.alone))
         solver = BlockSolver(task, structure, *formats, workers, source)
         texts = ranks.share(all_batches(samples, task.calibration, workers.device))
         followed = texts[: math.ceil(task.options["techniques"]["correction"] * len(texts))]

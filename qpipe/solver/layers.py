@@ -1,19 +1,17 @@
 """Solves the matrices that read one input. Trials on some of their rows, on held-out tokens, pick the settings."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from qpipe.formats import Quantized
 from qpipe.solver import conditions
 from qpipe.solver.cholesky import Factor, act_order, diagonal_factor, factorize
 from qpipe.solver.compensation import Schedule
-from qpipe.solver.hessians import Hessians, Statistics, nothing_seen
+from qpipe.solver.hessians import Statistics, nothing_seen
 from qpipe.solver.matrix import Matrix
+from qpipe.solver.rounding import round_matrix
 from qpipe.solver.scaling import channel_scales
 from qpipe.solver.techniques import Techniques
 from qpipe.solver.trials import Trial
@@ -22,7 +20,7 @@ from qpipe.support.files import Json
 
 DAMPINGS = (0.05, 0.15, 0.5)
 PLAIN_DAMPING = 0.1  # of the columns' weights where there is no error compensation
-_SCALING_ROWS, _ROWS_A_TASK = 1024, 288
+_SCALING_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -73,12 +71,13 @@ def solve(
     solution = Solution(scales=chosen.scales)
     for matrix, wins in zip(matrices, chosen.wins, strict=True):
         compensated = wins and clever is not None
-        weight, values, error, own = _quantize(matrix, schedules[compensated], seen.fit, use.search, workers)
+        outcome = round_matrix(matrix, schedules[compensated], seen.fit, use.search, workers)
+        own = ["constant_rows"] if outcome.has_constant_rows else []
         own += ["plainer_won"] if use.feedback and not compensated and is_tried else []
         facts = {"damping": chosen.damping if compensated else None, "balanced": channels is not None, "met": met + own}
-        solution.weights.append(weight)
-        solution.values += values
-        solution.facts.append({"error": error, **facts})
+        solution.weights.append(outcome.weight)
+        solution.values += [] if outcome.values is None else [outcome.values]
+        solution.facts.append({"error": outcome.error, **facts})
     return solution
 
 
@@ -116,30 +115,3 @@ def _choose(
     found = trial.compensated(Schedule(best, group, channels)) if damping else plain
     wins = [after < before for before, after in zip(plain, found, strict=True)]
     return _Settings(damping, scales, wins, singular, best if damping and not use.trials else None)
-
-
-def _quantize(
-    matrix: Matrix, schedule: Schedule, hessians: Hessians, search: bool, workers: Workers
-) -> tuple[Quantized, list[Tensor], float, list[str]]:
-    """The codes, on a GPU their values, their error's share of the outputs' size, and the conditions met."""
-
-    def piece(rows: slice) -> tuple[Quantized, Tensor | None, float, float, bool]:
-        weights = matrix.rows(rows)
-        drift = matrix.drift(rows, weights, hessians) if schedule.corrects else None
-        solved = schedule.quantize(weights, drift, matrix.format, search, matrix.amax)
-        size = (weights.square().sum(0).double() * hessians.hessian.diagonal()).sum()
-        return (
-            matrix.format.pack(solved.codes, solved.scales),
-            None if workers.pool else solved.values,
-            solved.loss,
-            float(size),
-            conditions.has_constant_rows(weights),
-        )
-
-    size = math.ceil(matrix.outputs / (2 * math.ceil(matrix.outputs / (2 * _ROWS_A_TASK))))  # an even number of pieces
-    parts, values, losses, sizes, constant = zip(*workers.map(piece, workers.pieces(matrix.outputs, size)), strict=True)
-    codes, scales = np.concatenate([part.codes for part in parts]), np.concatenate([part.scales for part in parts])
-    zeros = None if parts[0].zeros is None else np.concatenate([part.zeros for part in parts])
-    error = math.sqrt(sum(losses) / (sum(sizes) or math.inf))
-    kept = [] if workers.pool else [torch.cat(values)]
-    return Quantized(matrix.format, codes, scales, zeros), kept, error, ["constant_rows"] if any(constant) else []

@@ -18,6 +18,7 @@ class Matrix:
     rows: Callable[[slice], Tensor]  # of the float weights, on the workers' device
     is_output: bool = False  # its Hessians' D is the outputs' shortfall, not the drift of the inputs
     amax: float = 0.0  # see `Format`
+    guide: Tensor | None = None  # [tiles, rows, rows]: see `row_feedback`
 
     def every(self, count: int) -> slice:
         return slice(None, None, math.ceil(self.outputs / count))

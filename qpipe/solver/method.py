@@ -28,9 +28,9 @@ class Solver:
         asked = {key: value for key, value in asdict(quant.solver).items() if key not in _PLACING and value is not None}
         by_effort = {"fast": 0, "normal": self.defaults.correction, "high": float(self.defaults.correction > 0)}
         use = replace(self.defaults, correction=by_effort[quant.effort], trials=quant.effort != "fast")
-        use = replace(use, **asked)
+        use = replace(use, **{"guidance": quant.effort == "high", **asked})
         use = replace(use, search=False, balance=False) if quant.fp8 else use
-        return replace(use, correction=float(use.correction) if use.feedback else 0.0)
+        return replace(use, correction=float(use.correction * use.feedback), guidance=use.guidance and use.feedback)
 
     def check(self, quant: QuantSettings, findings: Findings) -> None:
         if quant.bits is None:
@@ -42,10 +42,10 @@ class Solver:
         if quant.fp8 and (quant.solver.search or quant.solver.balance or not self._techniques(quant).feedback):
             cause = "FP8 has one fixed scale a tensor, so the solver has no scales to search or to fold."
             findings.refuse(cause, "use quant.method=gptq, corrected or rtn, without those settings.")
-        if quant.solver.correction and not self._techniques(quant).feedback:
-            findings.refuse(
-                "quant.solver.correction works through the error compensation.", "set quant.solver.feedback=true."
-            )
+        for key in ("correction", "guidance"):
+            if getattr(quant.solver, key) and not self._techniques(quant).feedback:
+                cause = f"quant.solver.{key} works through the error compensation."
+                findings.refuse(cause, "set quant.solver.feedback=true.")
         if quant.solver.device == "cuda" and not isinstance(reason := find_gpu(), Gpu):
             findings.refuse(f"quant.solver.device=cuda cannot apply: {reason}.", "set quant.solver.device=cpu.")
         if _gpu(quant) and isinstance(found := find_gpu(), Gpu):

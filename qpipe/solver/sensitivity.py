@@ -1,34 +1,29 @@
-"""How much KL each matrix would add in each format, from one pass back through the source model, a block at a time.
+"""How much KL each matrix would add in each format, from one `backward` pass.
 
-To second order the KL of a small change is half the mean square of its effect on the log-likelihood of tokens that are
-sampled from the model itself (the Fisher information). For a matrix that is taken as a weight for each row, from the
-gradients of its outputs, times one for each column, from the factor of its inputs' Hessian, times the rounding noise.
+A matrix's Fisher information is taken as a weight for each row, from the gradients of its outputs, times one for each
+column, from the factor of its inputs' Hessian. That is multiplied by the rounding noise.
 """
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import checkpoint
 
 from qpipe.checkpoint.tensors import Array
 from qpipe.formats import Format
 from qpipe.model.info import Linear
-from qpipe.model.lockstep import BlockEnd, Lane, batches
-from qpipe.model.network import BlockCall, Matmul, Parameter
+from qpipe.model.lockstep import batches
+from qpipe.model.network import Matmul
 from qpipe.model.stream import StreamedModel, Weights
 from qpipe.model.structure import Structure
 from qpipe.model.tensors import as_slice
+from qpipe.solver.backward import BackwardLane, there_and_back
 from qpipe.solver.cholesky import diagonal_factor, factorize
-from qpipe.solver.costs import SENSITIVITY_TOKENS, SENSITIVITY_WEIGHT_BYTES
+from qpipe.solver.costs import BACKWARD_WEIGHT_BYTES, SENSITIVITY_TOKENS
 from qpipe.solver.hessians import sums
 from qpipe.solver.inputs import Tokens
-from qpipe.solver.lanes import steps_of
 from qpipe.solver.layers import PLAIN_DAMPING
 from qpipe.solver.methods import Task
 from qpipe.solver.products import product
@@ -47,70 +42,10 @@ class _Effect:
     rows: Tensor  # each output's squared gradients, each times the inputs' squared size
 
 
-class _StreamedMatmul(torch.autograd.Function):
-    """It reads the weight again on the way back."""
-
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, lane: "_BackwardLane", call: Matmul) -> Tensor:
-        ctx.save_for_backward(inputs)
-        ctx.lane, ctx.call = lane, replace(call, inputs=inputs.new_empty(0))
-        return lane.weights.multiply(call)
-
-    @staticmethod
-    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor, None, None]:
-        (inputs,), gradients = ctx.saved_tensors, given[0].reshape(-1, ctx.call.width)
-        ctx.lane.record(ctx.call, inputs.detach().reshape(-1, inputs.shape[-1]), gradients)
-        slopes = [product(gradients[:, rows], matrix) for rows, matrix in ctx.lane.weights.matrices(ctx.call)]
-        return sum(slopes[1:], slopes[0]).view(inputs.shape), None, None
-
-
-class _BackwardLane(Lane):
-    """It waits after each block, on the way there and on the way back, and keeps only the blocks' inputs."""
-
+class _EffectLane(BackwardLane):
     def __init__(self, weights: Weights, tokens: Tensor, seed: int) -> None:
-        super().__init__(weights, tokens)
-        self._seed, self.effects, self.lookups = seed, dict[str, _Effect](), list[tuple[Tensor, Tensor]]()
-        self.has_gradients = True
-
-    def work(self) -> None:
-        # The gradients of a GPU's fused attention are added in no fixed order.
-        attention = nullcontext() if self.model.device.type == "cpu" else sdpa_kernel(SDPBackend.MATH)
-        with self.active(), torch.autograd.set_multithreading_enabled(False), attention:
-            logits = self.forward(self.tokens)
-            chances = logits.detach().flatten(0, 1).softmax(1)
-            draws = torch.rand(len(chances), 1, generator=torch.Generator().manual_seed(self._seed))
-            sampled = (chances.cpu().cumsum(1) < draws).sum(1).clamp(max=chances.shape[1] - 1)
-            chances[torch.arange(len(chances)), sampled] -= 1
-            try:
-                with self.intercepting():
-                    logits.backward(chances.view_as(logits))
-            except (torch.OutOfMemoryError, MemoryError):
-                raise
-            except RuntimeError:  # the model's code has no gradients
-                self.has_gradients = False
-
-    def rows(self, parameter: Parameter, ids: Tensor) -> Tensor:
-        rows = super().rows(parameter, ids).requires_grad_()
-        if self.model.linears(parameter, None) == [self.model.info.embedding]:
-            self.lookups.append((ids, rows))
-        return rows.clone()
-
-    def matmul(self, call: Matmul) -> Tensor:
-        return _StreamedMatmul.apply(call.inputs, self, call)
-
-    def through(self, call: BlockCall) -> Any:
-        def run() -> Any:
-            outer, self.block = self.block, call.name
-            try:
-                return call.run()
-            finally:
-                self.block = outer
-
-        if call.hidden is not None and call.hidden.requires_grad:
-            call.hidden.register_hook(lambda _: self.wait(BlockEnd(replace(call, args=(), kwargs={}), None)))
-        result = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
-        self.wait(BlockEnd(call, result))
-        return result
+        super().__init__(weights, tokens, seed)
+        self.effects: dict[str, _Effect] = {}
 
     def record(self, call: Matmul, inputs: Tensor, gradients: Tensor) -> None:
         squares = gradients.square()
@@ -130,11 +65,11 @@ def expected_losses(
     """None if the source's pass overflows, or has no gradients."""
     samples, info = samples[: max(1, SENSITIVITY_TOKENS // samples.shape[1])], model.info
     weights, scorer = (
-        Weights(model, task.model.floats, SENSITIVITY_WEIGHT_BYTES),
+        Weights(model, task.model.floats, BACKWARD_WEIGHT_BYTES),
         _Scorer(task, structure, workers, samples.size),
     )
-    lanes = [_BackwardLane(weights, tokens, seed) for seed, tokens in enumerate(batches(samples, workers.device))]
-    with steps_of(lanes, workers, task.work, 4 * samples.size * info.hidden_size * len(info.blocks)) as steps:
+    lanes = [_EffectLane(weights, tokens, seed) for seed, tokens in enumerate(batches(samples, workers.device))]
+    with there_and_back(lanes, workers, task.work) as steps:
         for _ in track(steps, "sensitivity", 2 * len(info.blocks)):
             scorer.take(lanes)
     scorer.take(lanes)
@@ -162,7 +97,7 @@ class _Scorer:
         self._noises: dict[Format, Tensor] = {}  # the embedding's, which every lane needs
         self.losses: Losses = {name: dict.fromkeys(formats, 0.0) for name, formats in task.budget.choices.items()}
 
-    def take(self, lanes: Sequence[_BackwardLane]) -> None:
+    def take(self, lanes: Sequence[_EffectLane]) -> None:
         names = sorted({name for lane in lanes for name in lane.effects})
         for group in dict.fromkeys(self._groups.get(name, (name,)) for name in names):
             found = [{name: lane.effects.pop(name) for name in group if name in lane.effects} for lane in lanes]

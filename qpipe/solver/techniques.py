@@ -10,4 +10,5 @@ class Techniques:
     search: bool  # scale search: each group tries several
     balance: bool  # activation-aware scaling (AWQ, Lin 2023), folded into the producer
     weighting: bool  # tokens with huge activations count for less
+    guidance: bool = False  # rows make up for each other, by the whole model's KL (YAQA, Tseng 2025)
     trials: bool = True  # several dampings are tried, and the held-out tokens then join the rest
