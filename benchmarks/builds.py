@@ -1,5 +1,6 @@
 """Builds by qpipe and by its peers, each from an empty cache."""
 
+import os
 import shutil
 import sys
 from dataclasses import dataclass
@@ -33,12 +34,14 @@ class Built:
 
 
 def qpipe_command(source: Path, folder: Path, *words: str) -> list[str]:
-    return [sys.executable, "-m", "qpipe", f"model={source}", f"output={folder / 'build'}", *words]
+    return [sys.executable, "-P", "-m", "qpipe", f"model={source}", f"output={folder / 'build'}", *words]
 
 
-def build_with_qpipe(source: Path, folder: Path, *words: str) -> Built:
+def build_with_qpipe(source: Path, folder: Path, *words: str, checkout: Path = Path(__file__).parent.parent) -> Built:
     shutil.rmtree(folder, ignore_errors=True)
-    usage = measure(qpipe_command(source, folder, *words, "until=export"), folder, QPIPE_CACHE=str(folder / "cache"))
+    path = os.pathsep.join(filter(None, (str(checkout), os.environ.get("PYTHONPATH"))))
+    command = qpipe_command(source, folder, *words, "until=export")
+    usage = measure(command, folder, QPIPE_CACHE=str(folder / "cache"), PYTHONPATH=path)
     return Built(folder / "build" / "model", usage)
 
 

@@ -1,4 +1,4 @@
-"""AutoRound at int4 symmetric, group 64, with 50 iterations. It runs in the peer's environment.
+"""AutoRound at int4 symmetric, group 64, with its default 200 iterations. It runs in the peer's environment.
 
 run_auto_round.py MODEL SAMPLES.json OUTPUT
 """
@@ -21,8 +21,6 @@ if __name__ == "__main__":
         dataset=list(tokens[:, None]),
         nsamples=len(tokens),
         seqlen=tokens.shape[1],
-        iters=50,
-        batch_size=8,
-        device_map="cpu",
+        device_map=0 if torch.cuda.is_available() else "cpu",
     )
     tuner.quantize_and_save(output, format="auto_round")

@@ -1,6 +1,8 @@
-"""llm-compressor's GPTQ at int4 symmetric, group 64. It runs in the peer's environment.
+"""llm-compressor at int4 symmetric, group 64. It runs in the peer's environment.
 
-run_llm_compressor.py MODEL SAMPLES.json OUTPUT
+run_llm_compressor.py gptq|gptq-mse|awq-gptq MODEL SAMPLES.json OUTPUT
+
+Its AWQ needs a GPU.
 """
 
 import json
@@ -11,19 +13,22 @@ import torch
 from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import GPTQModifier
+from llmcompressor.modifiers.transform.awq import AWQModifier
 from transformers import AutoModelForCausalLM
 
 if __name__ == "__main__":
-    source, samples, output = sys.argv[1:]
+    recipe, source, samples, output = sys.argv[1:]
     tokens = json.loads(Path(samples).read_text("utf-8"))
     # Without BF16 instructions, BF16 products take ten times as long as float32 ones.
-    dtype = torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    dtype = torch.bfloat16 if torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported() else torch.float32
     model = AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 64}
+    weights |= {"observer": "mse"} if recipe != "gptq" else {}
+    gptq = GPTQModifier(ignore=["lm_head"], config_groups={"int4": {"targets": ["Linear"], "weights": weights}})
     oneshot(
         model=model,
         dataset=Dataset.from_dict({"input_ids": tokens, "attention_mask": [[1] * len(row) for row in tokens]}),
-        recipe=GPTQModifier(ignore=["lm_head"], config_groups={"int4": {"targets": ["Linear"], "weights": weights}}),
+        recipe=[AWQModifier(), gptq] if recipe == "awq-gptq" else gptq,
         max_seq_length=len(tokens[0]),
         num_calibration_samples=len(tokens),
     )
