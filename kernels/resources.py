@@ -40,7 +40,8 @@ def resources_of(launch: Launch, architecture: int) -> Resources:
     signature = {
         name: "constexpr" if name in constants else pointers.get(name, "i32") for name in launch.kernel.arg_names
     }
-    aligned = {(place,): [["tt.divisibility", 16]] for place, name in enumerate(signature) if name in pointers}
+    specialized = (own for own in launch.kernel.params if own.name in pointers and not own.do_not_specialize)
+    aligned = {(own.num,): [["tt.divisibility", 16]] for own in specialized}
     compiled = triton.compile(
         ASTSource(launch.kernel, signature, constants, aligned),
         target=GPUTarget("cuda", architecture, 32),

@@ -6,11 +6,12 @@ from itertools import product
 import pytest
 import torch
 
-from qpipe.kernels import quantize_rows, scaled, solver_step, weight_only
+from qpipe.formats import FP8, BlockFormat, IntegerFormat
+from qpipe.kernels import device, quantize_rows, scaled, weight_only
 from qpipe.kernels.checks import tiles_of
+from qpipe.kernels.launch import Launch
 from qpipe.kernels.packing import CHUNK, pack
 from qpipe.kernels.resources import resources_of
-from qpipe.kernels.solver_checks import random_group
 
 SIZE = 4096
 SMALLEST_SHARED, HOPPER_SHARED = 99 * 1024, 227 * 1024
@@ -63,8 +64,24 @@ def test_activation_quantization(kind, architecture):
     assert resources_of(launch, architecture).spilled_bytes == 0
 
 
-@pytest.mark.parametrize(("width", "candidates", "architecture"), [*product((64, 128, SIZE), (1, 16), (80, 90))])
-def test_solver_step(width, candidates, architecture):
-    *group, steps = random_group(64, width, candidates, width <= solver_step.WIDEST, torch.device("cpu"))
-    launch = solver_step.launch_of(*group, torch.empty(64, candidates), torch.empty(64, width), steps=steps)
-    assert resources_of(launch, architecture).spilled_bytes == 0
+# Every kernel and every kind of level, and the group that needs the most registers.
+SOLVED = [
+    (IntegerFormat(4, False, 128), 128, True, 80),
+    (IntegerFormat(4, False, 128), 128, True, 90),
+    (IntegerFormat(8, True), SIZE, False, 90),
+    (BlockFormat("q6_k"), 16, False, 80),
+    (BlockFormat("q4_k"), 32, True, 90),
+    (BlockFormat("iq4_nl"), 32, False, 90),
+    (FP8, 64, True, 90),
+]
+
+
+@pytest.mark.parametrize(("fmt", "width", "fed", "architecture"), SOLVED, ids=str)
+def test_solver_kernels(fmt, width, fed, architecture, monkeypatch):
+    launches = []
+    monkeypatch.setattr(Launch, "__call__", lambda launch: launches.append(launch))
+    monkeypatch.setattr(device, "supports", lambda *_: True)
+    with torch.device("meta"):
+        group = torch.empty(64, width), torch.empty(width, width) if fed else None, torch.empty(width)
+        fmt.round(*group, fmt.fit(*group, fmt.shared(torch.empty(64, SIZE), 1.0)[:, 0], True))
+    assert {resources_of(launch, architecture).spilled_bytes for launch in launches} == {0}

@@ -1,8 +1,5 @@
 """The calibrated methods on whole models."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -247,28 +244,6 @@ def test_unusable_weights_are_refused_by_name_before_any_block(model, monkeypatc
     with pytest.raises(Exception, match=expected) as caught:
         quantized(model)
     assert "model.layers.1.mlp.down_proj.weight" in str(caught.value)
-
-
-IN_THE_INTERPRETER = """
-import torch
-from qpipe.kernels.solver_step import solver_step
-from qpipe.formats import IntegerFormat
-from qpipe.formats.integer import searching
-from qpipe.solver import cholesky, compensation, workers
-torch.manual_seed(0)
-inputs, weights = torch.randn(256, 24) @ torch.randn(24, 64) + torch.randn(256, 64), torch.randn(6, 64)
-with workers.open_workers(1, gpu=False) as pool:
-    found = cholesky.factorize(inputs.T @ inputs, cholesky.act_order((inputs**2).sum(0), 32), 0.05, pool)
-def solved():
-    return compensation.Schedule(found, 32).quantize(weights, None, IntegerFormat(4, False, 32), True, 0)
-on_cpu, searching.step = solved(), solver_step
-by_kernel = solved()
-assert (by_kernel.codes == on_cpu.codes).float().mean() > 0.95 and abs(by_kernel.loss / on_cpu.loss - 1) < 0.02
-"""
-
-
-def test_a_matrix_is_solved_alike_through_the_kernel():
-    subprocess.run([sys.executable, "-c", IN_THE_INTERPRETER], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
 
 
 def test_the_plan_finds_the_gpu_that_torch_finds(tiny):

@@ -55,7 +55,7 @@ class Format(ABC):
 
     The solver calls `shared`, then `fit` and `round` for each group of columns, then `pack`. There, `feedback[k, j]` is
     the share of column k's error that column j < k takes on, and `importance` weighs the columns. `amax` is the largest
-    magnitude in all the matrices that a runtime fuses with this one.
+    magnitude in all the matrices that a runtime fuses with this one. On a GPU, only `pack` waits for the device.
     """
 
     bits: int

@@ -22,7 +22,7 @@ def step(
 ) -> None:
     """An empty `feedback` stands for none, and an empty `levels` is not filled.
 
-    Beyond what the GPU's kernel takes, `lowest` may be a fraction, and a `table` may give the levels.
+    `lowest` may be a fraction, and a `table` may give the levels.
     """
     (rows, width), candidates = weights.shape, scales.shape[1]
     all_scales, all_lowest, all_losses = scales.reshape(-1), lowest.reshape(-1), losses.reshape(-1)

@@ -69,6 +69,10 @@ class Fp8Format(Format):
     def round(
         self, weights: Tensor, feedback: Tensor | None, importance: Tensor, scales: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
+        if not weights.is_cpu:
+            from qpipe.kernels.solver_round import round_group
+
+            return round_group(weights, feedback, importance, scales)
         from qpipe.formats.fp8.rounding import levels_of
 
         levels, misses = levels_of(weights, feedback, float(scales[0, 0]))

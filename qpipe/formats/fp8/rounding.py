@@ -1,4 +1,4 @@
-"""Rounding to E4M3, plainly or with error compensation. The loops run on the CPU whatever the device."""
+"""Rounding to E4M3 on a CPU, plainly or with error compensation."""
 
 import math
 
@@ -59,9 +59,9 @@ def levels_of(weights: Tensor, feedback: Tensor | None, scale: float) -> tuple[T
         levels = to_fp8(weights / scale).float()
         return levels, weights - levels * scale
     levels, misses = torch.empty(weights.shape), torch.empty(weights.shape)
-    given = (tensor.contiguous().cpu().numpy() for tensor in (weights, feedback))
+    given = (tensor.contiguous().numpy() for tensor in (weights, feedback))
     _compensated(*given, np.float32(scale), levels.numpy(), misses.numpy())
-    return levels.to(weights.device), misses.to(weights.device)
+    return levels, misses
 
 
 def fp8_bytes(levels: Tensor) -> Array:

@@ -18,12 +18,12 @@ if TYPE_CHECKING:
 
 
 def _array(tensor: Tensor | None) -> Array:
-    return np.empty((0, 0), np.float32) if tensor is None else tensor.contiguous().cpu().numpy()
+    return np.empty((0, 0), np.float32) if tensor is None else tensor.contiguous().numpy()
 
 
 @dataclass(frozen=True)
 class BlockFormat(Format):
-    """`scales` has each block's FP16 numbers and `codes` the rest of its bytes. Its loops run on the CPU."""
+    """`scales` has each block's FP16 numbers and `codes` the rest of its bytes."""
 
     name: str
 
@@ -65,6 +65,10 @@ class BlockFormat(Format):
         return round_to_blocks(weight, self, threads, importance)
 
     def shared(self, weights: Tensor, amax: float) -> Tensor:
+        if not weights.is_cpu:
+            from qpipe.formats.gguf.on_gpu import shared_on_gpu
+
+            return shared_on_gpu(self.kind, weights)
         from qpipe.formats.gguf.search import search_of, super_scales
 
         scales = np.zeros((len(weights), weights.shape[1] // self.kind.group, 6), np.float32)
@@ -72,6 +76,10 @@ class BlockFormat(Format):
         return weights.new_tensor(scales)
 
     def fit(self, weights: Tensor, feedback: Tensor | None, importance: Tensor, shared: Tensor, search: bool) -> Tensor:
+        if not weights.is_cpu:
+            from qpipe.formats.gguf.on_gpu import fit_on_gpu
+
+            return fit_on_gpu(self.kind, weights, feedback, importance, shared, search)
         from qpipe.formats.gguf.search import choose, search_of
 
         own, scales = search_of(self.kind, search), _array(shared).copy()
@@ -81,6 +89,10 @@ class BlockFormat(Format):
     def round(
         self, weights: Tensor, feedback: Tensor | None, importance: Tensor, scales: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
+        if not weights.is_cpu:
+            from qpipe.formats.gguf.on_gpu import round_on_gpu
+
+            return round_on_gpu(self.kind, weights, feedback, importance, scales)
         from qpipe.formats.gguf.search import code, search_of
 
         own = search_of(self.kind, False)
@@ -89,6 +101,10 @@ class BlockFormat(Format):
         return codes, values, losses
 
     def pack(self, codes: Tensor, scales: Tensor) -> Quantized:
+        if not codes.is_cpu:
+            from qpipe.formats.gguf.on_gpu import pack_on_gpu
+
+            return pack_on_gpu(self.kind, codes, scales)
         from qpipe.formats.gguf.packing import pack_blocks
 
         return pack_blocks(self.kind, _array(codes.byte()), _array(scales))

@@ -1,5 +1,7 @@
 """Codes and scales -> the bytes of each block type. The `gguf` package's decoders are the test of this module."""
 
+from typing import TYPE_CHECKING, TypeVar
+
 import numpy as np
 
 from qpipe.checkpoint.tensors import Array
@@ -8,56 +10,68 @@ from qpipe.formats.gguf import BlockFormat
 from qpipe.formats.gguf.types import BLOCK_TYPES, BlockType
 from qpipe.formats.integer import IntegerFormat
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Values = TypeVar("Values", Array, "Tensor")  # a GPU packs its own results, so that only bytes come to the host
 SCALE, LOWEST, STEPS, OFFSET, D, M = range(6)  # a group's parameters; STEPS and OFFSET as the type stores them
 
 
-def _merged(values: Array, bits: int, width: int) -> Array:
+def _merged(values: Values, bits: int, width: int) -> Values:
     """[blocks, n]: the low bits of each run of `width` values share bytes with those of the next runs, lowest first."""
     runs = (values & (2**bits - 1)).reshape(len(values), -1, 8 // bits, width)
-    merged = runs[:, :, 0].copy()
-    for run in range(1, 8 // bits):
+    merged = runs[:, :, 0] | runs[:, :, 1] << bits
+    for run in range(2, 8 // bits):
         merged |= runs[:, :, run] << (run * bits)
     return merged.reshape(len(values), -1)
 
 
-def _six_bit_pairs(scales: Array, offsets: Array) -> list[Array]:
-    firsts = [own[:, :4] | (own[:, 4:] >> 4 << 6) for own in (scales, offsets)]
-    return [*firsts, (scales[:, 4:] & 15) | (offsets[:, 4:] << 4)]
+def _six_bit_pairs(scales: Values, offsets: Values) -> list[Values]:
+    first, second = (own[:, :4] | (own[:, 4:] >> 4 << 6) for own in (scales, offsets))
+    return [first, second, (scales[:, 4:] & 15) | (offsets[:, 4:] << 4)]
 
 
-def _fields(kind: BlockType, codes: Array, scales: Array, offsets: Array) -> list[Array]:
+def fields_of(kind: BlockType, codes: Values, scales: Values, offsets: Values) -> list[Values]:
+    """Each block's bytes but for D and M. All is uint8 with a row for each block."""
     match kind.name:
         case "q2_k":
             return [scales | offsets << 4, _merged(codes, 2, 32)]
         case "q3_k":
-            raised = scales + np.uint8(32)
+            raised = scales + 32
             return [
                 _merged(codes >> 2, 1, 32),
                 _merged(codes, 2, 32),
                 _merged(raised, 4, 8),
                 _merged(raised >> 4, 2, 4),
             ]
-        case "q4_k":
-            return [*_six_bit_pairs(scales, offsets), _merged(codes, 4, 32)]
-        case "q5_k":
-            return [*_six_bit_pairs(scales, offsets), _merged(codes >> 4, 1, 32), _merged(codes, 4, 32)]
+        case "q4_k" | "q5_k":
+            fields: list[Values] = _six_bit_pairs(scales, offsets)
+            if kind.bits == 5:
+                fields.append(_merged(codes >> 4, 1, 32))
+            fields.append(_merged(codes, 4, 32))
+            return fields
         case "q6_k":
             return [_merged(codes, 4, 64), _merged(codes >> 4, 2, 32), scales]
         case "q5_0" | "q5_1":
-            return [np.packbits(codes >> 4, axis=1, bitorder="little"), _merged(codes, 4, 16)]
+            return [_merged(codes >> 4, 1, 1), _merged(codes, 4, 16)]
         case "q8_0":
-            return [codes - np.uint8(127)]
+            return [codes - 127]
     return [_merged(codes, 4, 16)]
+
+
+def halves_of(kind: BlockType, fitted: Values) -> Values:
+    """Each block's D, and its M if it has one."""
+    halves = fitted[:, :: kind.values // kind.group, D : M + 1] if kind.scales else fitted[:, :, STEPS : OFFSET + 1]
+    return halves[..., : 1 + kind.has_offset]
 
 
 def pack_blocks(kind: BlockType, codes: Array, fitted: Array) -> Quantized:
     """`codes` count levels from the lowest: uint8 [rows, inputs]. `fitted` is [rows, groups, parameters]."""
     rows, groups = len(codes), kind.values // kind.group
-    halves = fitted[:, ::groups, D : M + 1] if kind.scales else fitted[:, :, STEPS : OFFSET + 1]
     integers = fitted[:, :, STEPS : OFFSET + 1] if kind.scales else np.zeros((1, 1, 2))
     scales, offsets = (integers[..., own].astype(np.int8).view(np.uint8).reshape(-1, groups) for own in (0, 1))
-    packed = np.concatenate(_fields(kind, codes.reshape(-1, kind.values), scales, offsets), 1)
-    stored = halves[..., : 1 + kind.has_offset].astype(np.float16).reshape(rows, -1)
+    packed = np.concatenate(fields_of(kind, codes.reshape(-1, kind.values), scales, offsets), 1)
+    stored = halves_of(kind, fitted).astype(np.float16).reshape(rows, -1)
     return Quantized(BlockFormat(kind.name), packed.reshape(rows, -1), stored, None)
 
 

@@ -90,13 +90,22 @@ class IntegerFormat(Format):
 
     def fit(self, weights: Tensor, feedback: Tensor | None, importance: Tensor, shared: Tensor, search: bool) -> Tensor:
         """[rows, 2]: the scale and the lowest level."""
+        count = 1 if not search else 4 if self.bits == 8 else 16
+        if not weights.is_cpu:
+            from qpipe.formats.integer.on_gpu import fit_on_gpu
+
+            return fit_on_gpu(self, weights, feedback, importance, count)
         from qpipe.formats.integer.searching import best_scales
 
-        return best_scales(self, weights, feedback, importance, 1 if not search else 4 if self.bits == 8 else 16)
+        return best_scales(self, weights, feedback, importance, count)
 
     def round(
         self, weights: Tensor, feedback: Tensor | None, importance: Tensor, scales: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
+        if not weights.is_cpu:
+            from qpipe.formats.integer.on_gpu import round_on_gpu
+
+            return round_on_gpu(self, weights, feedback, importance, scales)
         from qpipe.formats.integer.searching import step
 
         scale, lowest = scales[:, :1], scales[:, 1:]

@@ -1,4 +1,4 @@
-"""Scale search: each group tries several scales, and keeps the one that ends with the least loss.
+"""Scale search on a CPU: each group tries several scales, and keeps the one that ends with the least loss.
 
 Every candidate is taken through the whole group with its error feedback, so the choice sees the real rounding errors.
 """
@@ -21,10 +21,6 @@ def step(
     weights: Tensor, feedback: Tensor | None, importance: Tensor, scales: Tensor, lowest: Tensor, steps: int
 ) -> tuple[Tensor, Tensor]:
     """Each candidate's loss, and the levels if there is one candidate. See `qpipe.kernels.solver_step`."""
-    if not weights.is_cpu:
-        from qpipe.kernels.solver_step import solver_step
-
-        return solver_step(weights, feedback, importance, scales, lowest, steps)
     losses, levels = torch.empty(scales.shape), torch.empty(weights.shape if scales.shape[1] == 1 else (0, 0))
     shares = _NOTHING if feedback is None else feedback.contiguous().numpy()
     inputs = (tensor.contiguous().numpy() for tensor in (importance, scales, lowest))
@@ -33,7 +29,7 @@ def step(
 
 
 @cache
-def _multiples(bits: int, count: int, device: torch.device) -> Tensor:
+def multiples_of(bits: int, count: int, device: torch.device) -> Tensor:
     """Plain rounding's own scale comes first, and wins a tie."""
     return torch.tensor([1, *np.linspace(*_MULTIPLES[bits], count - 1)], dtype=torch.float32, device=device)
 
@@ -42,7 +38,7 @@ def best_scales(fmt: IntegerFormat, weights: Tensor, feedback: Tensor | None, im
     low, high = weights.amin(1, keepdim=True).clamp(max=0), weights.amax(1, keepdim=True).clamp(min=0)
     steps, half = 2**fmt.bits - 1, 2 ** (fmt.bits - 1)
     plain = -torch.where(-low >= high, low, high) / half if fmt.symmetric else (high - low) / steps
-    scales = plain * _multiples(fmt.bits, count, weights.device)
+    scales = plain * multiples_of(fmt.bits, count, weights.device)
     scales = scales.abs().clamp(_SMALLEST_SCALE, _LARGEST_SCALE).half().float().copysign(scales)
     if fmt.symmetric:
         lowest = torch.full_like(scales, -half)
