@@ -1,14 +1,70 @@
 """The solver's inner loop on a CPU, compiled. `qpipe.kernels.solver_step` is the same on a GPU, and defines it."""
 
+from typing import Any
+
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
 
 from qpipe.checkpoint.tensors import Array
+from qpipe.support.vectors import FLOAT, Code
 
-_LANES = 64  # pairs of a row and a candidate that are coded side by side, in vector registers
+LANES = 64  # rows that are coded side by side
+_LANES = ir.VectorType(FLOAT, LANES)
 
 
-@numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"contract", "nnan", "ninf", "nsz"})
+def _nearest(code: Code, ratio: Any, low: Any, span: Any, table: Any, entries: Any) -> Any:
+    above = code.named(f"rint.v{LANES}f32", _LANES, code.fsub(ratio, low))
+    above = code.select(code.fcmp_ordered(">", above, _LANES(0.0)), above, _LANES(0.0))
+    level = code.variable(code.fadd(low, code.select(code.fcmp_ordered("<", above, span), above, span)))
+    with cgutils.for_range(code.builder, entries, start=entries.type(1)) as entry:
+        lower, upper = (code.repeated(_LANES, code.at(table, entry.index), own) for own in (-1, 0))
+        is_past = code.fcmp_ordered(">", ratio, code.fmul(code.fadd(lower, upper), _LANES(0.5)))
+        code.store(code.select(is_past, upper, code.load(level)), level)
+    return code.load(level)
+
+
+@Code.compiled
+def _code_lanes(
+    code: Code,
+    weights: Any,
+    feedback: Any,
+    importance: Any,
+    table: Any,
+    lanes: Any,
+    errors: Any,
+    levels: Any,
+    sizes: Any,
+) -> None:
+    """`weights`, `errors` and `levels` are [columns, LANES]. `lanes` has the scales, the lowest levels, the steps above
+    those, and a row for the losses. `sizes` are the columns, the rows of `feedback` and the entries of `table`.
+    """
+    width, fed, entries = cgutils.unpack_tuple(code.builder, sizes)
+    scale, low, span = (code.read(_LANES, lanes, row * LANES) for row in range(3))
+    inverse, loss, last = code.fdiv(_LANES(1.0), scale), code.variable(_LANES(0.0)), code.sub(width, width.type(1))
+
+    def add_product(variable: Any, first: Any, second: Any) -> None:
+        code.store(code.named(f"fmuladd.v{LANES}f32", _LANES, first, second, code.load(variable)), variable)
+
+    with cgutils.for_range(code.builder, width) as done:
+        column, carried = code.sub(last, done.index), code.variable(_LANES(0.0))
+        with cgutils.for_range(code.builder, code.select(cgutils.is_true(code.builder, fed), done.index, fed)) as loop:
+            later = code.sub(last, loop.index)  # the newest error comes last, so that the sum need not wait for it
+            share = code.repeated(_LANES, code.at(feedback, code.add(code.mul(later, width), column)))
+            add_product(carried, share, code.read(_LANES, code.at(errors, later, LANES)))
+        own = code.read(_LANES, code.at(weights, column, LANES))
+        wanted = code.fadd(own, code.load(carried))
+        level = _nearest(code, code.fmul(wanted, inverse), low, span, table, entries)
+        stored = code.fmul(level, scale)
+        miss = code.fsub(wanted, stored)
+        add_product(loss, code.fmul(code.repeated(_LANES, code.at(importance, column)), miss), miss)
+        code.write(code.fsub(own, stored), code.at(errors, column, LANES))
+        code.write(level, code.at(levels, column, LANES))
+    code.write(code.load(loss), lanes, 3 * LANES)
+
+
+@numba.njit(nogil=True, cache=True)
 def step(
     weights: Array,
     feedback: Array,
@@ -24,57 +80,24 @@ def step(
 
     `lowest` may be a fraction, and a `table` may give the levels.
     """
-    (rows, width), candidates = weights.shape, scales.shape[1]
-    all_scales, all_lowest, all_losses = scales.reshape(-1), lowest.reshape(-1), losses.reshape(-1)
-    errors = np.zeros((width + 3 if feedback.size else 1, _LANES), np.float32)  # three rows of padding stay zero
-    scale, inverse, low = np.ones(_LANES, np.float32), np.ones(_LANES, np.float32), np.zeros(_LANES, np.float32)
-    loss, level, own = np.zeros(_LANES, np.float32), np.zeros(_LANES, np.float32), np.zeros(_LANES, np.float32)
-    carried, shares = np.zeros(_LANES, np.float32), np.zeros((width if feedback.size else 1, width + 3), np.float32)
-    if feedback.size:
-        shares[:, :width] = feedback.T
-    span, rows_a_pass = np.float32(steps), _LANES // candidates
-    for first in range(0, rows, rows_a_pass):
-        count = min(rows_a_pass, rows - first)
-        for lane in range(count * candidates):
-            scale[lane], low[lane] = all_scales[first * candidates + lane], all_lowest[first * candidates + lane]
-            inverse[lane], loss[lane] = np.float32(1) / scale[lane], 0
-        for column in range(width - 1, -1, -1):
-            for row in range(count):
-                value, start = weights[first + row, column], np.uint64(row * candidates)
-                for lane in range(np.uint64(candidates)):
-                    own[start + lane] = value
-            for lane in range(_LANES):
-                carried[lane] = 0
-            at = np.uint64(column if feedback.size else 0)
-            if feedback.size:
-                for later in range(np.uint64(column + 1), np.uint64(width), np.uint64(4)):
-                    second, third, fourth = later + np.uint64(1), later + np.uint64(2), later + np.uint64(3)
-                    a, b, c, d = shares[at, later], shares[at, second], shares[at, third], shares[at, fourth]
-                    for lane in range(_LANES):
-                        carried[lane] = (
-                            carried[lane]
-                            + a * errors[later, lane]
-                            + b * errors[second, lane]
-                            + c * errors[third, lane]
-                            + d * errors[fourth, lane]
-                        )
-            cost = importance[column]
-            for lane in range(_LANES):
-                above = (own[lane] + carried[lane]) * inverse[lane] - low[lane]
-                level[lane] = low[lane] + (
-                    np.float32(0) if table.size else min(max(np.rint(above), np.float32(0)), span)
-                )
-            for entry in range(1, table.size):
-                upper, middle = table[entry], (table[entry - 1] + table[entry]) * np.float32(0.5)
-                for lane in range(_LANES):
-                    level[lane] = upper if (own[lane] + carried[lane]) * inverse[lane] > middle else level[lane]
-            for lane in range(_LANES):
-                wanted = own[lane] + carried[lane]
-                stored = level[lane] * scale[lane]
-                loss[lane] += cost * (wanted - stored) * (wanted - stored)
-                errors[at, lane] = own[lane] - stored
-            if levels.size:
-                for row in range(count):
-                    levels[first + row, column] = level[row]
-        for lane in range(count * candidates):
-            all_losses[first * candidates + lane] = loss[lane]
+    (rows, width), lanes = weights.shape, np.ones((4, LANES), np.float32)
+    memory = np.zeros((3 * width + 1) * LANES, np.float32)
+    start = (64 - np.intp(memory.ctypes.data) % 64) // 4  # of a cache line
+    work = memory[start : start + 3 * width * LANES].reshape(3, width, LANES)
+    own, errors, coded, sizes = work[0], work[1], work[2], (width, len(feedback), len(table))
+    shares, costs, entries = np.ascontiguousarray(feedback), np.ascontiguousarray(importance), table.copy()
+    lanes[2] = 0 if len(table) else steps
+    for first in range(0, rows, LANES):
+        count = min(LANES, rows - first)
+        for lane in range(count):
+            for column in range(width):
+                own[column, lane] = weights[first + lane, column]
+        for candidate in range(scales.shape[1]):
+            for lane in range(count):
+                lanes[0, lane], lanes[1, lane] = scales[first + lane, candidate], lowest[first + lane, candidate]
+            _code_lanes((own, shares, costs, entries, lanes, errors, coded, sizes))
+            for lane in range(count):
+                losses[first + lane, candidate] = lanes[3, lane]
+        for lane in range(count if levels.size else 0):
+            for column in range(width):
+                levels[first + lane, column] = coded[column, lane]

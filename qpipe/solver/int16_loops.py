@@ -4,7 +4,6 @@ An operand is int32 [runs, panels, lines, PANEL]: a panel's vectors lie side by 
 first line has their scales, as floats; the second their own terms (see `_tile`); each other one two values of each.
 """
 
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -13,18 +12,17 @@ import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
 from numba.core.registry import cpu_target
-from numba.extending import intrinsic
 
 from qpipe.checkpoint.tensors import Array
+from qpipe.support.vectors import FLOAT, INT, SHORT, Code
 
 PANEL, HEADER = 16, 2
 RUN = 512  # values that share a scale
 _LENGTH = 16380.0  # of a scaled run: the sum of two values fits 16 bits
-_SHORTEST = 1e-30  # keeps the factor of a run of zeros finite
+SHORTEST = 1e-30  # keeps the factor of a run of zeros finite
 _ROUNDER = 1.5 * 2**23  # a float plus this has the nearest integer in its low bits
 _COLUMNS, _ROWS = 16 * PANEL, 64 * PANEL  # a run of these columns stays in the L2 cache, and their results in the L3
 _SQUARE = 8  # floats that are transposed in registers, each way
-_INT, _SHORT, _FLOAT = ir.IntType(32), ir.IntType(16), ir.FloatType()
 
 
 def _features() -> list[str]:
@@ -37,39 +35,16 @@ def has_instructions() -> bool:
     return "+avx2" in _features()
 
 
-class _Code:
-    """Writes LLVM's instructions for vectors of a register's width. The rest are those of `builder`."""
+class _Code(Code):
+    """For vectors of a register's width."""
 
     def __init__(self, builder: Any) -> None:
-        self.builder, self.is_wide = builder, "+avx512bw" in _features()
+        super().__init__(builder)
+        self.is_wide = "+avx512bw" in _features()
         self.lanes = 16 if self.is_wide else 8
         self.parts = range(0, PANEL, self.lanes)
-        self.ints, self.floats = ir.VectorType(_INT, self.lanes), ir.VectorType(_FLOAT, self.lanes)
-        self.shorts = ir.VectorType(_SHORT, 2 * self.lanes)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.builder, name)
-
-    def named(self, name: str, result: Any, *arguments: Any) -> Any:
-        kind = ir.FunctionType(result, [own.type for own in arguments])
-        return self.call(cgutils.get_or_insert_function(self.module, kind, f"llvm.{name}"), arguments)
-
-    def at(self, pointer: Any, offset: Any, times: int = 1) -> Any:
-        offset = cgutils.intp_t(offset) if isinstance(offset, int) else offset
-        return self.gep(pointer, [self.mul(offset, offset.type(times))])
-
-    def read(self, kind: Any, pointer: Any, offset: int = 0) -> Any:
-        return self.load(self.bitcast(self.at(pointer, offset), kind.as_pointer()), align=4)
-
-    def write(self, value: Any, pointer: Any, offset: int = 0) -> None:
-        self.store(value, self.bitcast(self.at(pointer, offset), value.type.as_pointer()), align=4)
-
-    def repeated(self, kind: Any, pointer: Any, offset: int) -> Any:
-        own = self.read(ir.VectorType(_INT, 1), pointer, offset)
-        return self.bitcast(self.shuffle_vector(own, own, self.ints(None)), kind)
-
-    def variable(self, value: Any) -> Any:
-        return cgutils.alloca_once_value(self.builder, value)
+        self.ints, self.floats = ir.VectorType(INT, self.lanes), ir.VectorType(FLOAT, self.lanes)
+        self.shorts = ir.VectorType(SHORT, 2 * self.lanes)
 
     def add_products(self, variable: Any, first: Any, second: Any) -> None:
         """Two to each lane. With VNNI, LLVM makes one instruction of these."""
@@ -77,35 +52,19 @@ class _Code:
         self.store(self.add(self.load(variable), self.named(name, self.ints, first, second)), variable)
 
 
-def _compiled(write: Callable[..., None]) -> Any:
-    """Makes a function that takes a tuple of `write`'s arguments. An array arrives as a pointer to its first entry."""
-
-    def typed(_: Any, arguments: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-            found = [
-                context.make_array(kind)(context, builder, own).data if isinstance(kind, numba.types.Array) else own
-                for kind, own in zip(arguments, cgutils.unpack_tuple(builder, values[0]), strict=True)
-            ]
-            write(_Code(builder), *found)
-
-        return numba.void(arguments), emit
-
-    return intrinsic(typed)
-
-
-@_compiled
+@_Code.compiled
 def _copy_line(code: _Code, source: Any, start: Any, target: Any, line: Any) -> None:
-    code.write(code.read(ir.VectorType(_FLOAT, PANEL), code.at(source, start)), code.at(target, line, PANEL))
+    code.write(code.read(ir.VectorType(FLOAT, PANEL), code.at(source, start)), code.at(target, line, PANEL))
 
 
-@_compiled
+@_Code.compiled
 def _copy_square(code: _Code, source: Any, start: Any, stride: Any, target: Any, line: Any, lane: Any) -> None:
     """Its rows in `source` become lanes of `target`."""
     source, target = code.at(source, start), code.at(code.at(target, line, PANEL), lane)
-    square = [code.read(ir.VectorType(_FLOAT, _SQUARE), code.at(source, stride, row)) for row in range(_SQUARE)]
+    square = [code.read(ir.VectorType(FLOAT, _SQUARE), code.at(source, stride, row)) for row in range(_SQUARE)]
     for bit in (1, 2, 4):  # swaps this bit of each entry's row with that of its column
-        upper = ir.VectorType(_INT, _SQUARE)([at - bit + _SQUARE if at & bit else at for at in range(_SQUARE)])
-        lower = ir.VectorType(_INT, _SQUARE)([at + _SQUARE if at & bit else at + bit for at in range(_SQUARE)])
+        upper = ir.VectorType(INT, _SQUARE)([at - bit + _SQUARE if at & bit else at for at in range(_SQUARE)])
+        lower = ir.VectorType(INT, _SQUARE)([at + _SQUARE if at & bit else at + bit for at in range(_SQUARE)])
         square = [
             code.shuffle_vector(square[at & ~bit], square[at | bit], lower if at & bit else upper)
             for at in range(_SQUARE)
@@ -114,7 +73,7 @@ def _copy_square(code: _Code, source: Any, start: Any, stride: Any, target: Any,
         code.write(own, target, row * PANEL)
 
 
-@_compiled
+@_Code.compiled
 def _encode(code: _Code, values: Any, fours: Any, operand: Any, start: Any) -> None:
     """Floats [4 fours, PANEL] to one run of a panel."""
     panel, doubles = code.at(operand, start), ir.VectorType(ir.DoubleType(), code.lanes)
@@ -129,7 +88,7 @@ def _encode(code: _Code, values: Any, fours: Any, operand: Any, start: Any) -> N
                 )
         first, second, third, fourth = map(code.load, totals)
         total = code.fadd(code.fadd(first, second), code.fadd(third, fourth))
-        length = code.fadd(code.named(f"sqrt.v{code.lanes}f64", doubles, total), doubles(_SHORTEST))
+        length = code.fadd(code.named(f"sqrt.v{code.lanes}f64", doubles, total), doubles(SHORTEST))
         code.write(code.fptrunc(code.fdiv(length, doubles(_LENGTH)), code.floats), panel, part)
         factor, terms = code.fptrunc(code.fdiv(doubles(_LENGTH), length), code.floats), code.variable(code.ints(0))
         with cgutils.for_range(code.builder, fours) as loop:
@@ -146,7 +105,7 @@ def _encode(code: _Code, values: Any, fours: Any, operand: Any, start: Any) -> N
         code.write(code.neg(code.load(terms)), panel, PANEL + part)
 
 
-@_compiled
+@_Code.compiled
 def _tile(
     code: _Code,
     lefts: Any,
@@ -170,7 +129,7 @@ def _tile(
         left, out = code.at(left, band.index, height), code.at(out, code.mul(band.index, stride), height)
         sums = {}
         for row in range(height):
-            code.named("prefetch.p0", ir.VoidType(), code.at(out, stride, row), _INT(0), _INT(2), _INT(1))
+            code.named("prefetch.p0", ir.VoidType(), code.at(out, stride, row), INT(0), INT(2), INT(1))
             for part in code.parts:
                 terms = code.repeated(code.ints, left, PANEL + row), code.read(code.ints, right, PANEL + part)
                 sums[row, part] = code.variable(code.ints(0) if code.is_wide else code.add(*terms))
