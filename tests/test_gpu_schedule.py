@@ -63,7 +63,6 @@ def test_each_matrix_is_uploaded_once_a_block_ahead_and_never_widened_on_the_hos
     for block, following in zip(info.by_block, info.by_block[1:], strict=False):
         assert max(events.index(("sent", own.weight)) for own in following) < events.index(("used", block[-1].weight))
     assert set(widened) == {8}  # the embedding's rows
-    assert not list((build.root / "quantize.work").glob("*.zip"))
     assert error_of(build, model) < 1.25 * error_of(on_cpu, model)
 
 

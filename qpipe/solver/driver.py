@@ -38,7 +38,7 @@ from qpipe.solver.workers import Workers, on_tensor_cores, open_workers
 from qpipe.support.files import Json, read_json, write_json
 from qpipe.support.progress import track
 
-_GPU_SNAPSHOT_SECONDS = 120  # there a block takes less time than saving its activations
+_ALWAYS_SAVED, _SAVED_A_SECOND, _LONGEST_UNSAVED = 2**24, 2e6, 300  # bytes of snapshots, and seconds
 
 
 def run_solver(task: Task) -> None:
@@ -101,11 +101,15 @@ def _solve_blocks(
     solver: BlockSolver, lanes: list[SolverLane], sources: list[SolverLane], workers: Workers, task: Task
 ) -> Iterator[str]:
     every, saved_at = [*lanes, *sources], time.monotonic()
+    size = 4 * task.model.info.hidden_size * sum(lane.tokens.numel() for lane in every)
+    interval = min(
+        (size - _ALWAYS_SAVED) / _SAVED_A_SECOND, _LONGEST_UNSAVED
+    )  # so that saving takes little of the time
     with steps_of(every, workers, task.work) as steps:
         for step in steps:
             if block := step.ended_block:
                 solver.note_range(own for lane in lanes for own in tensors_in(lane.taken().result)[:1])
-                is_due = bool(workers.pool) or time.monotonic() - saved_at > _GPU_SNAPSHOT_SECONDS
+                is_due = time.monotonic() - saved_at > interval
                 if solver.finish(lanes[0].model.linears_in(block)) and workers.ranks.gathered(is_due)[0]:
                     task.parts.wait()
                     save_snapshots(every, task.work)

@@ -42,7 +42,7 @@ def pack(vectors: Tensor) -> Packed:
 def multiply(left: Packed, right: Packed, out: Tensor, rows: slice = slice(None), *, add: bool = False) -> None:
     """out[rows] = left[rows] rightᵀ, or += with `add`. `out` is contiguous, and `rows` starts at a panel.
 
-    If both operands are the same one, the tiles above the diagonal are left as they are.
+    If both operands are the same one, what lies above the diagonal is undefined.
     """
     first, stop, _ = rows.indices(len(out))
     add_tiles(left.panels, right.panels, left.length, out.numpy(), first, stop, add, left is right)

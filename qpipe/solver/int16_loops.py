@@ -35,13 +35,15 @@ def has_instructions() -> bool:
     return "+avx2" in _features()
 
 
+_ACROSS = 2 * PANEL if "+avx512bw" in _features() else PANEL  # two registers
+
+
 class _Code(Code):
     """For vectors of a register's width."""
 
     def __init__(self, builder: Any) -> None:
         super().__init__(builder)
-        self.is_wide = "+avx512bw" in _features()
-        self.lanes = 16 if self.is_wide else 8
+        self.is_wide, self.lanes = _ACROSS > PANEL, _ACROSS // 2
         self.parts = range(0, PANEL, self.lanes)
         self.ints, self.floats = ir.VectorType(INT, self.lanes), ir.VectorType(FLOAT, self.lanes)
         self.shorts = ir.VectorType(SHORT, 2 * self.lanes)
@@ -112,45 +114,53 @@ def _tile(
     left: Any,
     rights: Any,
     right: Any,
+    other: Any,
     fours: Any,
     out: Any,
     corner: Any,
     stride: Any,
     add: Any,
 ) -> None:
-    """One run's part of the product of two panels.
+    """One run's part of the product of a panel and `_ACROSS` columns. `other` is where their second panel starts.
 
     With AVX2 it takes a₀b₀ + a₁b₁ = (a₀ + b₁)(a₁ + b₀) - a₀a₁ - b₀b₁ (Winograd 1968), where the last two terms are each
     vector's own: fewer ports multiply than add. The sums may wrap on the way, and end the same.
     """
-    left, right, out = code.at(lefts, left), code.at(rights, right), code.at(out, corner)
-    height = PANEL if code.is_wide else 4  # AVX2's 16 registers hold 4 rows of sums, and their operands
+    left, out = code.at(lefts, left), code.at(out, corner)
+    # Each half of the columns is a register. 4 or 8 rows of sums leave room for their operands.
+    halves = (
+        code.at(rights, right),
+        code.at(rights, other) if code.is_wide else code.at(code.at(rights, right), code.lanes),
+    )
+    height = 8 if code.is_wide else 4
     with cgutils.for_range(code.builder, cgutils.intp_t(PANEL // height)) as band:
         left, out = code.at(left, band.index, height), code.at(out, code.mul(band.index, stride), height)
         sums = {}
         for row in range(height):
-            code.named("prefetch.p0", ir.VoidType(), code.at(out, stride, row), INT(0), INT(2), INT(1))
-            for part in code.parts:
-                terms = code.repeated(code.ints, left, PANEL + row), code.read(code.ints, right, PANEL + part)
-                sums[row, part] = code.variable(code.ints(0) if code.is_wide else code.add(*terms))
+            for half, start in enumerate(halves):
+                place = code.at(code.at(out, stride, row), half * code.lanes)
+                code.named("prefetch.p0", ir.VoidType(), place, INT(0), INT(2), INT(1))
+                terms = code.repeated(code.ints, left, PANEL + row), code.read(code.ints, start, PANEL)
+                sums[row, start, place] = code.variable(code.ints(0) if code.is_wide else code.add(*terms))
         with cgutils.for_range(code.builder, fours) as loop:
-            rows, columns = (code.at(own, loop.index, 2 * PANEL) for own in (left, right))
-            for (row, part), own in sums.items():
+            for (row, start, _), own in sums.items():
+                rows, columns = (code.at(one, loop.index, 2 * PANEL) for one in (left, start))
                 a = [code.repeated(code.shorts, rows, (HEADER + line) * PANEL + row) for line in range(2)]
-                b = [code.read(code.shorts, columns, (HEADER + line) * PANEL + part) for line in range(2)]
+                b = [code.read(code.shorts, columns, (HEADER + line) * PANEL) for line in range(2)]
                 if code.is_wide:
                     code.add_products(own, a[0], b[0])
                     code.add_products(own, a[1], b[1])
                 else:
                     code.add_products(own, code.add(a[0], b[1]), code.add(a[1], b[0]))
-        for (row, part), own in sums.items():
-            result = code.fmul(code.sitofp(code.load(own), code.floats), code.read(code.floats, right, part))
-            sums[row, part] = code.variable(code.fmul(result, code.repeated(code.floats, left, row)))
+        results = {}
+        for (row, start, place), own in sums.items():
+            result = code.fmul(code.sitofp(code.load(own), code.floats), code.read(code.floats, start))
+            results[place] = code.variable(code.fmul(result, code.repeated(code.floats, left, row)))
         with code.if_then(add):
-            for (row, part), own in sums.items():
-                code.store(code.fadd(code.load(own), code.read(code.floats, code.at(out, stride, row), part)), own)
-        for (row, part), own in sums.items():
-            code.write(code.load(own), code.at(out, stride, row), part)
+            for place, own in results.items():
+                code.store(code.fadd(code.load(own), code.read(code.floats, place)), own)
+        for place, own in results.items():
+            code.write(code.load(own), place)
 
 
 @numba.njit(nogil=True, cache=True)
@@ -182,20 +192,22 @@ def pack_panels(flat: Array, count: int, length: int, down: int, across: int, op
 def add_tiles(
     left: Array, right: Array, length: int, out: Array, first: int, stop: int, add: bool, lower: bool
 ) -> None:
-    width, lines, edge = out.shape[1], left.shape[2], np.empty((PANEL, PANEL), np.float32)
+    width, lines, edge = out.shape[1], left.shape[2], np.empty((PANEL, _ACROSS), np.float32)
     for top in range(first, stop, _ROWS):
         for side in range(0, width, _COLUMNS):
             for run in range(len(left)):
                 fours, adds = (min(RUN, length - run * RUN) + 3) // 4, add or run > 0
                 for row in range(top, min(top + _ROWS, stop), PANEL):
                     rows = (run * left.shape[1] * PANEL + row) * lines
-                    for column in range(side, min(side + _COLUMNS, row + 1 if lower else width), PANEL):
+                    end = min(side + _COLUMNS, row + PANEL if lower else width, width)
+                    for column in range(side, end, _ACROSS):
                         columns = (run * right.shape[1] * PANEL + column) * lines
-                        if row + PANEL <= stop and column + PANEL <= width:
-                            _tile((left, rows, right, columns, fours, out, row * width + column, width, adds))
+                        other = columns + PANEL * lines * (column + PANEL < width)
+                        if row + PANEL <= stop and column + _ACROSS <= width:
+                            _tile((left, rows, right, columns, other, fours, out, row * width + column, width, adds))
                             continue
-                        _tile((left, rows, right, columns, fours, edge, 0, PANEL, False))
+                        _tile((left, rows, right, columns, other, fours, edge, 0, _ACROSS, False))
                         for down in range(min(PANEL, stop - row)):
-                            for across in range(min(PANEL, width - column)):
+                            for across in range(min(_ACROSS, width - column)):
                                 before = out[row + down, column + across] if adds else np.float32(0)
                                 out[row + down, column + across] = before + edge[down, across]

@@ -13,6 +13,14 @@ def run(stage: Stage) -> None:
     write_json(stage.out / "calibration.json", {"format_version": 1, "tokens": 0, **facts})
 
 
+def needs_torch(stage: Stage) -> bool:
+    """Not to cut plain text for a model that is stored in floats."""
+    if stage.inputs["needs"] != "tokens" or stage.inputs["text"]["images"]:
+        return stage.inputs["needs"] != "nothing"
+    model = stage.model()
+    return any(map(model.is_computed, model.tensor_map.used))
+
+
 def _calibrate(stage: Stage) -> Json:
     from qpipe.checkpoint.saving import save_tensors
     from qpipe.checkpoint.tokenizer import load_tokenizer
