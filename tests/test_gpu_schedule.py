@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from qpipe.checkpoint.tensors import to_float32
 from qpipe.formats import IntegerFormat
@@ -81,13 +81,12 @@ def counted(rows, groups):
 
 def test_launches_follow_the_groups_and_not_the_rows_and_no_group_waits(monkeypatch):
     """A format's `fit` and `round` are a launch each on a GPU, which tests/test_format_kernels.py holds."""
+
+    def uncounted(run):
+        return lambda *args: _disable_current_modes()(run)(*args)
+
     for name in ("fit", "round"):
-
-        def uncounted(*args, run=getattr(IntegerFormat, name)):
-            with torch.utils._python_dispatch._disable_current_modes():
-                return run(*args)
-
-        monkeypatch.setattr(IntegerFormat, name, uncounted)
+        monkeypatch.setattr(IntegerFormat, name, uncounted(getattr(IntegerFormat, name)))
     small = counted(64, 4)
     assert list(counted(4096, 4)) == list(small)
     launches, waits = (counted(64, 12) - small) / 8

@@ -26,6 +26,8 @@ from qpipe.solver.methods import Task
 from qpipe.solver.workers import Workers, chunks
 from qpipe.support.progress import track
 
+_LARGEST_INPUT = 4  # times the median one
+
 
 class _GradientLane(BackwardLane):
     def __init__(self, weights: Weights, tokens: Tensor, seed: int, wanted: set[str]) -> None:
@@ -33,12 +35,15 @@ class _GradientLane(BackwardLane):
         self._wanted, self.gradients = wanted, dict[str, Tensor]()
 
     def record(self, call: Matmul, inputs: Tensor, gradients: Tensor) -> None:
+        """A token counts by its input's size. A few have huge gradients, and would be all that the sums know."""
         for slot in self.model.slots(call.parameter, call.expert):
-            if slot.name in self._wanted:
+            if slot.name in self._wanted and len(inputs):
                 if len(self.gradients.get(slot.name, ())) != len(gradients):
                     outputs = self.model.info.by_weight[slot.name].shape[0]
                     self.gradients[slot.name] = gradients.new_zeros(len(gradients), outputs)
-                self.gradients[slot.name][:, as_slice(slot.rows)] = gradients[:, as_slice(slot.into)]
+                own, sizes = gradients[:, as_slice(slot.into)], inputs.norm(dim=1, keepdim=True)
+                weights = (sizes / sizes.median()).clamp(max=_LARGEST_INPUT) / own.norm(dim=1, keepdim=True).sqrt()
+                self.gradients[slot.name][:, as_slice(slot.rows)] = own * weights.nan_to_num(0, 0)
 
 
 def _path(task: Task, block: int | None) -> Path:
@@ -89,8 +94,6 @@ def _add(task: Task, lanes: Sequence[_GradientLane], wave: int, workers: Workers
 
 
 def _tiles(gradients: list[Tensor], workers: Workers) -> Tensor:
-    """A few tokens' gradients are far larger than the rest, and would be all that the sums know: they are shrunk."""
-    workers.map(lambda own: own.mul_(own.norm(dim=1, keepdim=True).clamp(min=1e-30).rsqrt()), gradients)
     outputs = gradients[0].shape[1]
 
     def tile(columns: slice) -> Tensor:

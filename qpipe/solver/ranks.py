@@ -68,7 +68,7 @@ def _joined(ranks: Ranks, store: Path, gpu: bool) -> Iterator[Ranks]:
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = min(
         name for name, addresses in psutil.net_if_addrs().items() for own in addresses if own.address == "127.0.0.1"
     )
-    backend, meeting = "cpu:gloo,cuda:nccl" if gpu else "gloo", dist.FileStore(str(store), ranks.count)
+    backend, meeting = "cpu:gloo,cuda:nccl" if gpu else "gloo", dist.FileStore(str(store), ranks.count)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=meeting, rank=ranks.number, world_size=ranks.count, timeout=_PATIENCE)
     try:
         yield ranks

@@ -33,7 +33,7 @@ class Outcome:
         return math.sqrt(self.loss / (self.size or math.inf))
 
 
-def round_matrix(matrix: Matrix, schedule: Schedule, hessians: Hessians, search: int, workers: Workers) -> Outcome:
+def round_matrix(matrix: Matrix, schedule: Schedule, hessians: Hessians, search: bool, workers: Workers) -> Outcome:
     def pieces(rows: int) -> list[slice]:
         return workers.pieces(rows, math.ceil(rows / (2 * math.ceil(rows / (2 * _ROWS_A_TASK)))))  # an even number
 

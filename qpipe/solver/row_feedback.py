@@ -15,7 +15,7 @@ from qpipe.solver.cholesky import damped_diagonal
 from qpipe.solver.products import product
 from qpipe.solver.workers import Workers, chunks
 
-STEPS, DAMPING = 8, 0.1
+STEPS, DAMPING = 8, 0.2
 
 
 class RowSchedule:
