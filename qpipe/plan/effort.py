@@ -1,13 +1,15 @@
 """`quant.max_time` -> the effort and the samples that fit it here. A build records those, and is rebuilt from them."""
 
+import math
 from dataclasses import replace
 
 from qpipe.config.schema import Settings, SolverSettings
 from qpipe.errors import Findings
 from qpipe.model.info import ModelInfo
 from qpipe.plan.recipe import SOLVERS, method_name
-from qpipe.plan.texts import calibration_size
-from qpipe.solver.methods import load_method, method_modules
+from qpipe.plan.texts import at_normal_effort, calibration_size
+from qpipe.solver.costs import comparison_seconds
+from qpipe.solver.methods import Cost, Method, load_method, method_modules
 from qpipe.support import machine, units
 
 _MARGIN = 1.3  # how far the estimates may be off
@@ -16,10 +18,21 @@ _LONG = 3600
 _LADDER = (("high", 1), ("high", 1 / 2), ("normal", 1), ("normal", 1 / 2), ("normal", 1 / 4), ("fast", 1))
 
 
+def with_normal(high: Cost, method: Method, settings: Settings, info: ModelInfo) -> Cost:
+    """At high effort the normal build is made first, and both are scored."""
+    normal, threads = at_normal_effort(settings), settings.threads or machine.cores()
+    first = method.cost(info, normal.quant, math.prod(calibration_size(normal, info)), threads)
+    seconds = (
+        high.seconds + first.seconds + comparison_seconds(info, threads, bool(method.options(normal.quant)["gpu"]))
+    )
+    return replace(high, seconds=seconds, disk=high.disk + info.parameters * (settings.quant.bits or 8) / 7)
+
+
 def solver_seconds(settings: Settings, info: ModelInfo) -> float:
-    quant, (samples, length) = settings.quant, calibration_size(settings, info)
+    quant, tokens = settings.quant, math.prod(calibration_size(settings, info))
     method = load_method(method_modules()[method_name(quant)])
-    return method.cost(info, quant, samples * length, settings.threads or machine.cores()).seconds
+    cost = method.cost(info, quant, tokens, settings.threads or machine.cores())
+    return (with_normal(cost, method, settings, info) if quant.effort == "high" else cost).seconds
 
 
 def _at(settings: Settings, info: ModelInfo, effort: str, share: float) -> Settings:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from qpipe.formats import FALLBACK
 from qpipe.plan.budget import carried
+from qpipe.plan.effort import with_normal
 from qpipe.plan.types import Plan, Text
 from qpipe.solver.costs import CLASS_BYTES, TOWERS_AT_ONCE, activation_bytes, pass_cost
 from qpipe.solver.methods import Cost
@@ -67,6 +68,8 @@ def stage_costs(plan: Plan) -> dict[str, Cost]:
     passes += int(2 * scoring.image_share * scoring.tokens)
     timed = timing.runs + 1
     quantize = plan.method.cost(info, quant, tokens, plan.threads)
+    if plan.calibration and plan.calibration.normal_samples:
+        quantize = with_normal(quantize, plan.method, plan.settings, info)
     if quant.has_ranges:
         quantize = replace(
             quantize, seconds=quantize.seconds + a_pass.seconds, memory=max(quantize.memory, a_pass.memory)

@@ -52,18 +52,22 @@ class BackwardLane(Lane, ABC):
         # The gradients of a GPU's fused attention are added in no fixed order.
         attention = nullcontext() if self.model.device.type == "cpu" else sdpa_kernel(SDPBackend.MATH)
         with self.active(), torch.autograd.set_multithreading_enabled(False), attention:
-            logits = self.forward(self.tokens)
-            chances = logits.detach().flatten(0, 1).softmax(1)
-            draws = torch.rand(len(chances), 1, generator=torch.Generator().manual_seed(self._seed))
-            sampled = (chances.cpu().cumsum(1) < draws).sum(1).clamp(max=chances.shape[1] - 1)
-            chances[torch.arange(len(chances)), sampled] -= 1
+            loss = self._loss(self.forward(self.tokens))
             try:
                 with self.intercepting():
-                    logits.backward(chances.view_as(logits))
+                    loss.backward()
             except (torch.OutOfMemoryError, MemoryError):
                 raise
             except RuntimeError:  # the model's code has no gradients
                 self.has_gradients = False
+
+    def _loss(self, logits: Tensor) -> Tensor:
+        """It has the log-likelihood's gradient. Nothing of the logits' size outlives the first step back."""
+        chances = logits.detach().flatten(0, 1).softmax(1)
+        draws = torch.rand(len(chances), 1, generator=torch.Generator().manual_seed(self._seed)).to(chances.device)
+        sampled = torch.searchsorted(chances.cumsum(1), draws)[:, 0].clamp(max=chances.shape[1] - 1)
+        chances[torch.arange(len(chances)), sampled] -= 1
+        return logits.flatten().dot(chances.flatten())
 
     def rows(self, parameter: Parameter, ids: Tensor) -> Tensor:
         rows = super().rows(parameter, ids).requires_grad_()

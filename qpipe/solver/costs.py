@@ -46,6 +46,11 @@ def _forward_flops(info: ModelInfo) -> float:
     return 2 * weights + others * len(info.blocks)
 
 
+def _head_flops(info: ModelInfo, products: int) -> float:
+    """Of one token, with its softmax."""
+    return 2 * products * info.head.count + _A_VALUE * info.vocab_size
+
+
 def _seconds(flops: float, threads: int) -> float:
     return _START + flops / (_EFFICIENCY * flops_a_thread() * threads**0.93)
 
@@ -63,8 +68,27 @@ def pass_cost(info: ModelInfo, tokens: float, threads: int) -> Cost:
     return Cost(_seconds(tokens * _forward_flops(info), threads), memory, disk=disk)
 
 
+def comparison_seconds(info: ModelInfo, threads: int, gpu: bool) -> float:
+    """Of scoring two builds against the source."""
+    flops = HELD_BACK_TOKENS * (3 * _forward_flops(info) + 4 * _head_flops(info, 1)) + 3 * 400 * info.parameters
+    return _seconds(400 * (3 * info.parameters + 4 * HELD_BACK_TOKENS * info.vocab_size) if gpu else flops, threads)
+
+
+def _guidance(info: ModelInfo, tokens: int, threads: int, gpu: bool) -> tuple[float, float, float]:
+    """The flops, the memory and the disk of the pass there and back, and of the feedback between rows."""
+    guided, blocks = [own for own in info.linears if is_guided(own)], len(info.blocks)
+    tiles, wave = sum(own.shape[0] * tile_of(own.shape[0]) for own in guided), min(tokens, wave_tokens(gpu))
+    flops = min(tokens, GUIDANCE_TOKENS) * (3 * _forward_flops(info) + _head_flops(info, 2) + tiles)
+    flops += sum(own.count * (tile_of(own.shape[0]) + own.shape[1] + _A_WEIGHT) for own in guided)
+    kept, gradients = 4 * wave * info.hidden_size * blocks, 4 * wave * sum(own.shape[0] for own in guided) / blocks
+    weights = min(4 * info.parameters / blocks, BACKWARD_WEIGHT_BYTES)
+    logits = min(threads, wave / _ATTENDED) * 16 * _ATTENDED * info.vocab_size
+    return flops, CLASS_BYTES + min(kept + gradients, ACTIVATION_BYTES) + weights + logits, 4 * tiles + kept
+
+
 def solver_cost(info: ModelInfo, use: Techniques, tokens: int, threads: int, gpu: bool, budget: bool) -> Cost:
     hidden, widest, blocks = info.hidden_size, info.widest_input, len(info.blocks)
+    codes = max(sum(own.count for own in part) for part in info.parts.values())
     followed, groups = use.correction * tokens, list(info.groups.values())
 
     def solving(group: list[Linear]) -> float:
@@ -79,7 +103,8 @@ def solver_cost(info: ModelInfo, use: Techniques, tokens: int, threads: int, gpu
     flops += budget * 8 * info.active_parameters * min(tokens, SENSITIVITY_TOKENS)
     lanes = pass_cost(info, tokens + followed, threads)
     disk = lanes.disk + budget * 4 * min(tokens, SENSITIVITY_TOKENS) * hidden * blocks
-    codes = max(sum(own.count for own in part) for part in info.parts.values())
+    guiding, backward, guides = _guidance(info, tokens, threads, gpu) if use.guidance else (0, 0, 0)
+    flops, disk = flops + guiding, disk + guides
     if gpu:
         seconds = 15 + flops / _GPU_FLOPS + info.parameters * 1.5e-8 + blocks * hidden * 1e-3
         return Cost(seconds, 3e9 + 8 * info.group_parameters + codes, disk=disk)
@@ -91,4 +116,4 @@ def solver_cost(info: ModelInfo, use: Techniques, tokens: int, threads: int, gpu
     )
     held = activation_bytes(info, tokens + followed)
     spilling = (held > ACTIVATION_BYTES) * blocks * held / _SPILLED_A_SECOND
-    return Cost(_seconds(flops, threads) + spilling, memory, disk=disk)
+    return Cost(_seconds(flops, threads) + spilling, max(memory, backward), disk=disk)
