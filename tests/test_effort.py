@@ -1,10 +1,15 @@
 """quant.effort and quant.max_time."""
 
+import pickle
 import re
+import subprocess
+import sys
 from dataclasses import asdict, replace
 
 import numpy as np
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from qpipe.checkpoint.tensors import map_file
 from qpipe.plan import effort, estimates
@@ -150,3 +155,26 @@ def test_high_gives_the_normal_build_where_its_own_is_worse_on_text_that_neither
     (build.root / "quantize" / "block-0001.safetensors").unlink()
     build.run("quantize")
     assert parts_of(build) == parts_of(normal)
+
+
+def test_high_keeps_to_the_samples_and_says_when_it_can_hold_none_back(tiny, tmp_path):
+    cut = map_file(Build(tiny, HIGH[0], "calib.samples=6", HIGH[2], until="calibrate").root / "calibrate" / TOKENS_FILE)
+    assert len(cut["tokens"]) == 6 and len(cut["held_back"]) == 2
+    (text := tmp_path / "short.txt").write_text("The quick brown fox jumps over the lazy dog, again and again. " * 2)
+    build = Build(tiny, HIGH[0], f"calib.source={text}", until="quantize")
+    assert "too few to hold any back" in comparison_notes(read_json(build.root / "quantize" / COMPARISON))[0]
+
+
+def test_a_table_is_cut_in_a_new_process_that_never_imports_torch(tiny, tmp_path):
+    parquet.write_table(
+        pyarrow.table({"text": ["Rivers run down to the sea. " * 40] * 9}), path := tmp_path / "a.parquet"
+    )
+    build = Build(tiny, *HIGH[1:], f"calib.source={path}", until="calibrate")
+    before = hashes(build.root / "calibrate")
+    (tmp_path / "stage").write_bytes(pickle.dumps(replace(build.stage("calibrate"), saved=str)))
+    script = """import pickle, sys
+from qpipe.stages.calibrate import run
+run(pickle.load(open("stage", "rb")))
+assert "torch" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert hashes(build.root / "calibrate") == before

@@ -1,5 +1,7 @@
 """Error compensation between rows, and the Hessians of the model's KL that guide it."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -80,7 +82,7 @@ def test_the_guides_are_those_of_transformers_own_gradients(tiny):
         assert torch.cosine_similarity(own.tril(-1).flatten(), expected[name].tril(-1).flatten(), 0) > 0.4, name
 
 
-@pytest.mark.parametrize("kind", ["phi3", "gpt2", "qwen3_moe", "qwen3_5_text"])
+@pytest.mark.parametrize("kind", ["phi3", "gpt2", "qwen3_moe", "gemma3n_text"])
 def test_guidance_lowers_the_kl_with_fused_transposed_and_other_layers(tmp_path, kind):
     model = write_tiny(kind, tmp_path / "m")
     builds = [Build(model, CT, *TEXT, *words, until="quantize") for words in ((), (GUIDED,))]
@@ -115,6 +117,20 @@ def test_a_killed_pass_goes_on_at_its_wave_to_the_same_bytes_on_other_threads(ti
     resumed.run("quantize")
     assert saves[4:] == ([1, 2, 2, 3, 3] if damaged else [2, 3, 3])
     assert hashes(resumed.root / "quantize") == hashes(whole.root / "quantize")
+
+
+def test_a_wave_is_freed_before_the_one_after_the_next(tiny, monkeypatch):
+    lanes, alive, run = [], [], guidance.there_and_back
+
+    def counting(own, *rest):
+        alive.append(sum(lane() is not None for lane in lanes))
+        lanes.extend(map(weakref.ref, own))
+        return run(own, *rest)
+
+    monkeypatch.setattr(costs, "wave_tokens", lambda gpu: 512)
+    monkeypatch.setattr(guidance, "there_and_back", counting)
+    Build(tiny, *TEXT, GUIDED, until="quantize")
+    assert len(lanes) == 24 and max(alive) <= 4
 
 
 def test_guidance_needs_error_compensation(tiny):

@@ -1,6 +1,8 @@
 """A checkpoint's tokenizer: quick checks of its files, and the tokenizer itself."""
 
 import json
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -87,6 +89,15 @@ def check_against_remote(folder: Path) -> None:
     if differing:
         cause = f"the checkpoint's own tokenizer splits {differing[0]!r} otherwise than its files say."
         raise refusal(cause, "give the model a standard tokenizer.json.")
+
+
+def import_without_torch() -> None:
+    """transformers and datasets would take seconds to import it. They can then run no model in this process."""
+    if "torch" not in sys.modules:
+        os.environ["USE_TORCH"], sys.modules["torch"] = "0", None  # type: ignore[assignment]
+        from transformers import AutoTokenizer  # noqa: F401
+
+        del sys.modules["torch"]
 
 
 def load_tokenizer(folder: Path) -> Any:

@@ -115,8 +115,6 @@ def _compute(name: str, job: JobFolder, facts: Json, scratch: Path) -> None:
         read_json(job.inputs(name)), Path(facts["source"]), texts, job.root, out, work, facts["threads"], listing.add
     )
     _check_unchanged(facts, scratch)
-    if name == "calibrate" and not importlib.import_module("qpipe.stages.calibrate").needs_torch(stage):
-        _hide_torch()
     importlib.import_module(f"qpipe.stages.{name}").run(stage)
     _check_unchanged(facts, scratch)
     shutil.rmtree(work)

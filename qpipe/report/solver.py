@@ -36,7 +36,8 @@ def comparison_notes(found: Json) -> list[str]:
     if not found:
         return []
     high, normal = (found["kl"][name] for name in ("high", "normal"))
-    scores = f"on {found['tokens']:,} held-back tokens the KL is {high} at high effort and {normal} at normal"
+    text = "held-back tokens" if found["unseen"] else "calibration tokens, too few to hold any back,"
+    scores = f"on {found['tokens']:,} {text} the KL is {high} at high effort and {normal} at normal"
     return [f"solver: {scores}" + (", so the normal build is kept." if found["kept"] == "normal" else ".")]
 
 

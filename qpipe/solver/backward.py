@@ -31,7 +31,7 @@ class _StreamedMatmul(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, lane: "BackwardLane", call: Matmul) -> Tensor:
         ctx.save_for_backward(inputs)
         ctx.lane, ctx.call = lane, replace(call, inputs=inputs.new_empty(0))
-        return lane.weights.multiply(call)
+        return lane.weights.multiply(call).data  # no view, which the model could not change in place
 
     @staticmethod
     def backward(ctx: Any, *given: Tensor) -> tuple[Tensor, None, None]:
@@ -52,8 +52,8 @@ class BackwardLane(Lane, ABC):
         # The gradients of a GPU's fused attention are added in no fixed order.
         attention = nullcontext() if self.model.device.type == "cpu" else sdpa_kernel(SDPBackend.MATH)
         with self.active(), torch.autograd.set_multithreading_enabled(False), attention:
-            loss = self._loss(self.forward(self.tokens))
             try:
+                loss = self._loss(self.forward(self.tokens))
                 with self.intercepting():
                     loss.backward()
             except (torch.OutOfMemoryError, MemoryError):
@@ -87,7 +87,8 @@ class BackwardLane(Lane, ABC):
                 self.block = outer
 
         if call.hidden is not None and call.hidden.requires_grad:
-            call.hidden.register_hook(lambda _: self.wait(BlockEnd(replace(call, args=(), kwargs={}), None)))
+            end = BlockEnd(replace(call, args=(), kwargs={}), None)  # a hook that holds its tensor is never freed
+            call.hidden.register_hook(lambda _: self.wait(end))
         result = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
         self.wait(BlockEnd(call, result))
         return result

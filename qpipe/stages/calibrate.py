@@ -13,23 +13,17 @@ def run(stage: Stage) -> None:
     write_json(stage.out / "calibration.json", {"format_version": 1, "tokens": 0, **facts})
 
 
-def needs_torch(stage: Stage) -> bool:
-    """Not to cut plain text for a model that is stored in floats."""
-    if stage.inputs["needs"] != "tokens" or stage.inputs["text"]["images"]:
-        return stage.inputs["needs"] != "nothing"
-    model = stage.model()
-    return any(map(model.is_computed, model.tensor_map.used))
-
-
 def _calibrate(stage: Stage) -> Json:
     from qpipe.checkpoint.saving import save_tensors
-    from qpipe.checkpoint.tokenizer import load_tokenizer
+    from qpipe.checkpoint.tokenizer import import_without_torch, load_tokenizer
     from qpipe.model.finite import require_finite
     from qpipe.solver.calibration.samples import Samples, cut_samples, hold_back
     from qpipe.solver.costs import HELD_BACK_TOKENS
     from qpipe.solver.methods import TOKENS_FILE
 
     model, text = stage.model(), stage.inputs["text"]
+    if stage.inputs["needs"] == "tokens" and not text["images"]:
+        import_without_torch()
     require_finite(model, stage.threads)
     notes = list[str]()
     lengths = _encode_images(stage, model, notes) if text["images"] else []
@@ -39,17 +33,18 @@ def _calibrate(stage: Stage) -> Json:
         count = max(windows - round(sum(lengths) / length), math.ceil(windows / 4)) + more
         return cut_samples(stage.texts, tokenizer, count, length, text["column"], model.info.vocab_size)
 
-    others = {}
+    samples, others = cut(text["windows"]), {}
+    notes = samples.facts["notes"] + notes
     if "normal_windows" in text:
         others["normal"], spare = cut(text["normal_windows"]).tokens, math.ceil(HELD_BACK_TOKENS / length)
         spare = min(spare, math.ceil(text["windows"] / 4))
-        samples, others["held_back"] = hold_back(cut(text["windows"], spare), spare, others["normal"])
-    else:
-        samples = cut(text["windows"])
+        samples, others["held_back"] = hold_back(
+            cut(text["windows"], spare), spare, len(samples.tokens), others["normal"]
+        )
     save_tensors(stage.out / TOKENS_FILE, {"tokens": samples.tokens, **others})
     if stage.inputs["needs"] == "statistics":
         _collect(stage, model, samples.tokens)
-    facts = {"tokens": samples.tokens.size + sum(lengths), "notes": samples.facts["notes"] + notes}
+    facts = {"tokens": samples.tokens.size + sum(lengths), "notes": notes}
     if lengths:
         facts["images"] = {"rows": len(lengths), "tokens": sum(lengths), "files": text["images"]["files"]}
     return samples.facts | facts

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from qpipe.checkpoint.saving import is_sound
@@ -51,7 +52,9 @@ def _recorded(path: Path) -> Json | None:
 
 
 def _compared(task: Task, normal: Path) -> Json:
-    tokens, source = map_file(task.calibration / TOKENS_FILE)["held_back"], task.model
+    cut, source = map_file(task.calibration / TOKENS_FILE), task.model
+    tokens = cut["held_back"]
+    facts = {"format_version": 1, "tokens": tokens.size, "unseen": not np.array_equal(tokens, cut["tokens"])}
     device = torch.device("cuda" if task.options["gpu"] else "cpu")
     torch.set_num_threads(task.threads)
     expected = Streamed(source, device=device).run(tokens, "quantize: held-back text")
@@ -64,4 +67,4 @@ def _compared(task: Task, normal: Path) -> Json:
         kl[name] = scores.summary()["kl"]
     is_better = kl["high"] is not None and (kl["normal"] is None or kl["high"] < kl["normal"])
     shown = {name: own and float(f"{own:.3g}") for name, own in kl.items()}
-    return {"format_version": 1, "tokens": tokens.size, "kl": shown, "kept": "high" if is_better else "normal"}
+    return facts | {"kl": shown, "kept": "high" if is_better else "normal"}

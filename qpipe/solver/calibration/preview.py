@@ -1,14 +1,13 @@
 """The start of a user's text as the model will see it. The plan runs this in a child, as it imports no transformers."""
 
 import json
-import os
 import sys
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
 from qpipe.checkpoint.source import copy_files
-from qpipe.checkpoint.tokenizer import load_tokenizer
+from qpipe.checkpoint.tokenizer import import_without_torch, load_tokenizer
 from qpipe.errors import Refusal
 from qpipe.solver.calibration.documents import read_documents
 from qpipe.solver.calibration.image_rows import read_image_rows
@@ -44,9 +43,5 @@ def answer(request: Json) -> Json:
 
 
 if __name__ == "__main__":
-    # Else transformers and datasets would take seconds to import torch.
-    os.environ["USE_TORCH"], sys.modules["torch"] = "0", None  # type: ignore[assignment]
-    from transformers import AutoTokenizer  # noqa: F401
-
-    del sys.modules["torch"]
+    import_without_torch()
     print(f"\n{json.dumps(answer(json.load(sys.stdin)))}")

@@ -88,12 +88,13 @@ def shared_fraction(scoring: Array, calibration: Array) -> float:
     return float(_shared(scoring, calibration).mean())
 
 
-def hold_back(samples: Samples, count: int, used: Array) -> tuple[Samples, Array]:
-    """Takes out up to `count` and a fifth, from all over the text: those that share least with `used`.
+def hold_back(samples: Samples, count: int, most_kept: int, used: Array) -> tuple[Samples, Array]:
+    """Takes out those that share least with `used`, from all over the text: `count`, or a fifth if the text is short.
 
     A single sample is on both sides.
     """
     tokens, order = samples.tokens, np.array(spread(len(samples.tokens)))
-    held = order[_shared(tokens[order], used).argsort(kind="stable")[: max(min(count, len(tokens) // 5), 1)]]
+    count = max(len(tokens) - most_kept, min(count, len(tokens) // 5), 1)
+    held = order[_shared(tokens[order], used).argsort(kind="stable")[:count]]
     kept = np.delete(tokens, held, 0) if len(tokens) > 1 else tokens
     return Samples(kept, samples.facts | {"windows": len(kept), "tokens": kept.size}), tokens[held]
