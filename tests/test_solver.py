@@ -8,9 +8,9 @@ import torch
 
 from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.evaluate.reference import dequantized_reference
-from qpipe.model.spilling import Spill
+from qpipe.model import spilling
 from qpipe.report.solver import CONDITIONS, solver_notes
-from qpipe.solver import blocks, costs, driver
+from qpipe.solver import blocks, costs, driver, workers
 from qpipe.support import gpu
 from tests.families import new_model, saved
 from tests.models import edit_tensors, make_model, transformers_logits
@@ -94,13 +94,13 @@ def test_folded_scales_leave_the_logits_as_they_were(tmp_path, ignored):
 def test_threads_and_spilling_change_no_byte(tmp_path, monkeypatch, words):
     model = make_model(tmp_path / "m", hidden_size=128, intermediate_size=640)
     expected = hashes(quantized(model, "threads=1", *words).root / "quantize")
-    spilled, spill = [], Spill._to_file
+    spilled, set_aside, to_file = [], [], spilling.to_file
     monkeypatch.setattr(costs, "ACTIVATION_BYTES", 1000)
-    monkeypatch.setattr(
-        Spill, "_to_file", lambda self, storage: spilled.append(storage.nbytes()) or spill(self, storage)
-    )
+    monkeypatch.setattr(costs, "SET_ASIDE_BYTES", 10**6)
+    monkeypatch.setattr(spilling, "to_file", lambda own, folder: spilled.append(own.nbytes()) or to_file(own, folder))
+    monkeypatch.setattr(workers, "to_file", lambda own, folder: set_aside.append(own.nbytes()) or to_file(own, folder))
     assert hashes(quantized(model, "threads=3", *words).root / "quantize") == expected
-    assert sum(spilled) > 4 * 16 * 128 * 640
+    assert sum(spilled) > 4 * 16 * 128 * 640 and set(set_aside) == {4 * 640**2} and len(set_aside) >= 4
 
 
 @pytest.mark.parametrize(("damaged", "solved"), [(False, [2]), (True, [0, 1, 2])])

@@ -27,6 +27,14 @@ class Waiting(Protocol):
 L = TypeVar("L", bound=Waiting)
 
 
+def to_file(storage: UntypedStorage, folder: Path) -> None:
+    """Its tensors stay usable, and the system can drop their pages. The file's space is freed with the mapping."""
+    with tempfile.NamedTemporaryFile(dir=folder, prefix=".spill") as file:
+        file.write(torch.empty(0, dtype=torch.uint8).set_(storage).numpy().data)
+        file.flush()
+        compat.swap_storage(storage, UntypedStorage.from_file(file.name, True, storage.nbytes()))
+
+
 class Spill:
     """`allowance` is the bytes that a lane may keep; None if they all fit. `at_once` lanes run between two spills."""
 
@@ -64,15 +72,7 @@ class Spill:
             return
         resident = sorted((own for own in storages if not (on_cpu and own.filename)), key=UntypedStorage.nbytes)
         while resident and resident[-1].nbytes() >= _SMALLEST and sum(own.nbytes() for own in resident) > allowance:
-            (self._to_file if on_cpu else self._to_host)(resident.pop())
-
-    def _to_file(self, storage: UntypedStorage) -> None:
-        with tempfile.NamedTemporaryFile(
-            dir=self._folder, prefix=".spill"
-        ) as file:  # its space is freed with the mapping
-            file.write(torch.empty(0, dtype=torch.uint8).set_(storage).numpy().data)
-            file.flush()
-            compat.swap_storage(storage, UntypedStorage.from_file(file.name, True, storage.nbytes()))
+            to_file(resident.pop(), self._folder) if on_cpu else self._to_host(resident.pop())
 
     def _to_host(self, storage: UntypedStorage) -> None:
         self._on_host[storage] = UntypedStorage(storage.nbytes()).copy_(storage)

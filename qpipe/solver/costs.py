@@ -6,6 +6,7 @@ from qpipe.solver.techniques import Techniques
 from qpipe.support.speed import flops_a_thread
 
 ACTIVATION_BYTES = 3 * 2**29  # what waiting lanes hold past this is in files
+SET_ASIDE_BYTES = 2**27  # and so are matrices past this that are only read
 CLASS_BYTES = 0.7e9  # torch, and a model's class
 SENSITIVITY_TOKENS, BACKWARD_WEIGHT_BYTES = 4096, 2**30
 HELD_BACK_TOKENS = 4096  # on which high effort has to beat normal
@@ -34,6 +35,11 @@ def wave_tokens(gpu: bool) -> int:
     return 32_768 if gpu else 4096
 
 
+def activation_limit(info: ModelInfo) -> int:
+    """Less where a Hessian and its factor take much themselves."""
+    return max(ACTIVATION_BYTES - 8 * info.widest_input**2, ACTIVATION_BYTES // 6)
+
+
 def activation_bytes(info: ModelInfo, tokens: float) -> float:
     """The most that lanes hold while they wait: the stream, its copies, and the widest layer's inputs."""
     return 4 * tokens * (6 * info.hidden_size + info.widest_input)
@@ -60,11 +66,11 @@ def pass_cost(info: ModelInfo, tokens: float, threads: int) -> Cost:
     activations = activation_bytes(info, tokens)
     memory = (
         CLASS_BYTES
-        + min(activations, ACTIVATION_BYTES)
+        + min(activations, activation_limit(info))
         + 4 * info.group_parameters
         + threads * 8192 * info.widest_input
     )
-    disk = max(activations - ACTIVATION_BYTES, 0) + 8 * tokens * info.hidden_size
+    disk = max(activations - activation_limit(info), 0) + 8 * tokens * info.hidden_size
     return Cost(_seconds(tokens * _forward_flops(info), threads), memory, disk=disk)
 
 
@@ -83,7 +89,7 @@ def _guidance(info: ModelInfo, tokens: int, threads: int, gpu: bool) -> tuple[fl
     kept, gradients = 4 * wave * info.hidden_size * blocks, 4 * wave * sum(own.shape[0] for own in guided) / blocks
     weights = min(4 * info.parameters / blocks, BACKWARD_WEIGHT_BYTES)
     logits = min(threads, wave / _ATTENDED) * 16 * _ATTENDED * info.vocab_size
-    return flops, CLASS_BYTES + min(kept + gradients, ACTIVATION_BYTES) + weights + logits, 4 * tiles + kept
+    return flops, CLASS_BYTES + min(kept + gradients, activation_limit(info)) + weights + logits, 4 * tiles + kept
 
 
 def solver_cost(info: ModelInfo, use: Techniques, tokens: int, threads: int, gpu: bool, budget: bool) -> Cost:
@@ -108,12 +114,15 @@ def solver_cost(info: ModelInfo, use: Techniques, tokens: int, threads: int, gpu
     if gpu:
         seconds = 15 + flops / _GPU_FLOPS + info.parameters * 1.5e-8 + blocks * hidden * 1e-3
         return Cost(seconds, 3e9 + 8 * info.group_parameters + codes, disk=disk)
-    matrices = 4 * widest * ((4 if use.feedback else 2) * widest + (2 * hidden if followed else 0))
+    sums = 4 * widest * (2 * widest + (2 * hidden if followed else 0))  # of the held-out tokens, and of the others
+    factors = 8 * widest**2 * use.feedback
+    is_aside = 4 * widest**2 > SET_ASIDE_BYTES
+    matrices, disk = sums + factors * (not is_aside), disk + factors * is_aside
     memory = (
         lanes.memory
         + codes
         + max(matrices, 4 * info.group_parameters, budget * BACKWARD_WEIGHT_BYTES * (codes > 2**26))
     )
     held = activation_bytes(info, tokens + followed)
-    spilling = (held > ACTIVATION_BYTES) * blocks * held / _SPILLED_A_SECOND
+    spilling = (held > activation_limit(info)) * blocks * held / _SPILLED_A_SECOND
     return Cost(_seconds(flops, threads) + spilling, max(memory, backward), disk=disk)

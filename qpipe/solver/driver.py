@@ -52,7 +52,7 @@ def run_solver(task: Task) -> None:
 
 def _run_rank(task: Task, ranks: Ranks) -> None:
     samples, info = text_samples(task), task.model.info
-    with open_workers(task.threads, task.options["gpu"] is not None, ranks) as workers, ExitStack() as stack:
+    with open_workers(task.threads, task.options["gpu"] is not None, ranks, task.work) as workers, ExitStack() as stack:
         model = open_model(task.model, workers.device)
         structure = find_structure(model)
         stack.enter_context(on_tensor_cores())

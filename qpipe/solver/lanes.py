@@ -33,7 +33,7 @@ def all_batches(text: Array, calibration: Path, device: torch.device) -> list[Ba
 def steps_of(lanes: Sequence[Lane], workers: Workers, work: Path, kept: float = 0) -> closing[Generator[Step]]:
     """`kept` is what the lanes keep of earlier blocks, in bytes."""
     model, allowance = lanes[0].model, None
-    limit = costs.ACTIVATION_BYTES if workers.pool else workers.memory // 2
+    limit = costs.activation_limit(model.info) if workers.pool else workers.memory // 2
     if kept + costs.activation_bytes(model.info, sum(lane.tokens.numel() for lane in lanes)) > limit:
         allowance = 0 if kept else limit // len(lanes)
     return closing(lockstep(lanes, workers.map, Spill(model, work, allowance, workers.threads), workers.ranks.gathered))

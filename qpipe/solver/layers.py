@@ -56,6 +56,7 @@ def solve(
     if not (seen.tokens and seen.fit.is_usable and seen.held.is_usable):
         seen, fold, met = nothing_seen(width, workers.device), None, ["overflow" if seen.tokens else "unreached"]
         use = Techniques(feedback=False, correction=0, search=use.search, balance=False, weighting=False)
+    workers.set_aside(seen.held.hessian, seen.held.cross)
     group = matrices[0].format.group(width)
     order = act_order(seen.fit.hessian.diagonal(), group)
     chosen = _choose(matrices, seen, order, fold if use.balance else None, use, workers)
@@ -96,6 +97,7 @@ def _choose(
     plain = lowest = trial.losses(errors)
     dampings = DAMPINGS if use.trials else DAMPINGS[1:2] if seen.tokens >= 4 * len(hessian) else DAMPINGS[2:]
     for candidate in dampings if use.feedback else ():
+        workers.set_aside(best.lower)
         factor = factorize(hessian, order, candidate, workers)
         singular |= candidate == dampings[0] and conditions.is_singular(hessian, factor, candidate)
         if factor and sum(found := trial.expected(factor, errors)) < sum(lowest):

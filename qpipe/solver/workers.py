@@ -8,12 +8,16 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from pathlib import Path
+from typing import TypeVar, cast
 
 import torch
 from threadpoolctl import threadpool_limits
+from torch import Tensor
 
 from qpipe.errors import failure
+from qpipe.model.spilling import to_file
+from qpipe.solver import costs
 from qpipe.solver.ranks import ALONE, Ranks
 
 T = TypeVar("T")
@@ -33,6 +37,7 @@ class Workers:
     threads: int = 1
     ranks: Ranks = ALONE
     memory: int = 0  # a GPU's bytes
+    folder: Path | None = None  # for what is set aside
 
     @property
     def alone(self) -> "Workers":
@@ -42,6 +47,12 @@ class Workers:
     def map(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
         """`work` must not call this again."""
         return list(self.pool.map(work, items) if self.pool else map(work, items))
+
+    def set_aside(self, *tensors: Tensor | None) -> None:
+        """Large matrices that will only be read from now on go to files."""
+        for own in tensors if self.pool and self.folder else ():
+            if own is not None and own.nbytes > costs.SET_ASIDE_BYTES and not own.untyped_storage().filename:
+                to_file(own.untyped_storage(), cast(Path, self.folder))
 
     def pieces(self, stop: int, size: int, start: int = 0) -> list[slice]:
         return chunks(stop, size if self.pool else size * _GPU_PIECES, start)
@@ -58,12 +69,12 @@ def on_tensor_cores() -> Iterator[None]:
 
 
 @contextmanager
-def open_workers(threads: int, gpu: bool, ranks: Ranks = ALONE) -> Iterator[Workers]:
+def open_workers(threads: int, gpu: bool, ranks: Ranks = ALONE, folder: Path | None = None) -> Iterator[Workers]:
     if not gpu:
         torch.set_num_threads(1)
         pool = ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,))
         with pool, threadpool_limits(1, "blas"):
-            yield Workers(torch.device("cpu"), pool, threads, ranks)
+            yield Workers(torch.device("cpu"), pool, threads, ranks, folder=folder)
         return
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # cuBLAS's condition for repeatable sums
     if not torch.cuda.is_available():
