@@ -6,13 +6,13 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, dequantize, quantize
 from hypothesis import given
 from hypothesis import strategies as st
+from qpipe.formats.gguf.rounding import round_to_blocks
 
 from qpipe.formats import (
     BlockFormat,
     IntegerFormat,
 )
 from qpipe.formats.gguf.packing import block_rows
-from qpipe.formats.gguf.rounding import round_to_blocks
 from qpipe.formats.gguf.types import BLOCK_TYPES, fitting
 from qpipe.formats.integer.rounding import round_to_integers
 from qpipe.solver.cholesky import act_order, factorize

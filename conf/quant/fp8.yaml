@@ -2,5 +2,5 @@
 bits: 8
 symmetric: true
 fp8: true
-kv_cache: null  # fp8 or int8, for TensorRT-LLM
+kv_cache: null  # fp8; for TensorRT-LLM also int8
 max_kl: 0.5

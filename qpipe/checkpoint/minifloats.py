@@ -14,6 +14,7 @@ def _values(exponent_bits: int, mantissa_bits: int) -> Array:
 
 _BYTES = np.arange(256)
 E2M1 = _values(2, 1)
+E2M1_PAIRS = np.stack([np.tile(E2M1, 16), E2M1.repeat(16)], 1)  # a byte's, the low nibble first
 E4M3 = np.where(_BYTES & 127 == 127, np.float32("nan"), _values(4, 3))
 E5M2 = (_BYTES << 8).astype(np.uint16).view(np.float16).astype(np.float32)
 E8M0 = np.append(2.0 ** (_BYTES[:-1] - 127), np.nan).astype(np.float32)

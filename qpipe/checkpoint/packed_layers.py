@@ -1,4 +1,4 @@
-"""A linear layer's stored tensors -> its weight, in GPTQ's, AWQ's, compressed-tensors' and ModelOpt's formats."""
+"""A linear layer's stored tensors -> its weight, as GPTQ, AWQ, compressed-tensors, ModelOpt and MLX store it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,13 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qpipe.checkpoint.packed_weights import ByteWeight, GroupedWeight, Weight
-from qpipe.checkpoint.quantized import PACKED_FORMS, check_form, gptq_version, method_of
+from qpipe.checkpoint.packed_weights import ByteWeight, Fp4Weight, GroupedWeight, Weight
+from qpipe.checkpoint.quantized import PACKED_FORMS, check_form, gptq_version, method_of, scheme_of
 from qpipe.checkpoint.words import AWQ_ORDER, unpack_words
 from qpipe.errors import refusal
 from qpipe.support.files import Json
 
-MARKS = ("qweight", "weight_packed", "weight_scale")  # a layer with one of these tensors is quantized
+_TILE = 128
+MARKS = ("qweight", "weight_packed", "weight_scale", "biases")  # a layer with one of these tensors is quantized
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class StoredLayer:
         """[rows, count] from words that run along a row, or with `across` down a column."""
         shape = (rows, -(-count * bits // 32))
         words = self.need(key, *shape[::-1]).T if across else self.need(key, *shape)
-        if words.dtype != torch.int32:
+        if words.dtype not in (torch.int32, torch.uint32):
             raise refusal(f"{self.name}.{key} is {words.dtype}, not int32.", "use a checkpoint in the plain format.")
         return torch.from_numpy(unpack_words(words.numpy(), bits, count))
 
@@ -121,19 +122,25 @@ def _awq(layer: StoredLayer, settings: Json) -> Weight:
 def _compressed(layer: StoredLayer, settings: Json) -> Weight:
     if not (schemes := list((settings.get("config_groups") or {}).values())):
         raise refusal("the quantization_config in config.json has no config_groups.", "fetch the checkpoint again.")
-    inputs = [scheme.get("input_activations") for scheme in schemes]
+    scheme = scheme_of(layer.name, settings)
+    inputs = scheme.get("input_activations")
+    if "weight_packed" in layer.tensors and layer.tensors["weight_packed"].dtype == torch.uint8:
+        divisors = (layer.tensors.get(f"{own}_global_scale") for own in ("weight", "input"))
+        return _fp4(layer, "weight_packed", *(None if own is None else 1 / own.float() for own in divisors))
     if "weight_packed" not in layer.tensors:
         if any(
             key in layer.tensors and layer.tensors[key].float().any()
             for key in ("weight_zero_point", "input_zero_point")
         ):
             raise refusal(f"{layer.name} has 8-bit products with zero points.", "load it with transformers.")
-        return _bytes(layer, any(inputs), is_static=all(own and not own.get("dynamic") for own in inputs))
+        is_tiled = scheme["weights"].get("block_structure") == [_TILE, _TILE]
+        return _bytes(layer, bool(inputs), bool(inputs and not inputs.get("dynamic")), is_tiled)
     width, scales = (
         layer.need("weight_packed", layer.outputs, -1).shape[1],
         layer.need("weight_scale", layer.outputs, -1),
     )
-    stated = [scheme["weights"]["num_bits"] for scheme in schemes]
+    schemes = [own for own in schemes if own["weights"].get("type") != "float"] or schemes
+    stated = [own["weights"]["num_bits"] for own in schemes]
     bits = next((own for own in stated if -(-layer.inputs * own // 32) == width), stated[0])
     groups, zeros = scales.shape[1], torch.full(scales.shape, 2 ** (bits - 1), dtype=torch.uint8)
     if "weight_zero_point" in layer.tensors or not any(own["weights"].get("symmetric", True) for own in schemes):
@@ -144,14 +151,44 @@ def _compressed(layer: StoredLayer, settings: Json) -> Weight:
     return GroupedWeight(codes, scales.float(), zeros, bits, layer.group_size(groups), layer.bias, order)
 
 
-def _bytes(layer: StoredLayer, rounds_inputs: bool, is_static: bool) -> ByteWeight:
+def _fp4(layer: StoredLayer, key: str, global_scale: Tensor | None, input_scale: Tensor | None) -> Fp4Weight:
+    """MXFP4's inputs stay float, as on a GPU without 4-bit products."""
+    is_mx = layer.get("weight_scale").dtype != torch.float8_e4m3fn
+    scales = layer.need("weight_scale", layer.outputs, layer.inputs // (32 if is_mx else 16))
+    if scales.dtype.itemsize > 1 or not (is_mx or (global_scale is not None and global_scale.numel() == 1)):
+        cause = f"{layer.name} has 4-bit floats, with scales that are neither NVFP4's nor MXFP4's."
+        raise refusal(cause, "fetch the checkpoint again, or load it with transformers.")
+    factors = (torch.ones(1) if global_scale is None else global_scale.float()).reshape(1, 1).expand(layer.outputs, 1)
+    fixed = None if is_mx or input_scale is None else input_scale.float().reshape(1)
+    codes, scales = (
+        layer.need(key, layer.outputs, layer.inputs // 2),
+        scales.view(torch.float8_e8m0fnu) if is_mx else scales,
+    )
+    return Fp4Weight(codes, scales, factors, layer.bias, fixed is not None, fixed)
+
+
+def _mlx(layer: StoredLayer, settings: Json) -> Weight:
+    scales, words = layer.need("scales", layer.outputs, -1).float(), layer.need("weight", layer.outputs, -1).shape[1]
+    scales = torch.where(scales == 0, 2.0**-60, scales)
+    zeros, bits = -layer.need("biases", *scales.shape).float() / scales, min(max(32 * words // layer.inputs, 1), 8)
+    codes = layer.codes("weight", layer.outputs, layer.inputs, bits)
+    return GroupedWeight(codes, scales, zeros, bits, layer.group_size(scales.shape[1]), layer.bias)
+
+
+def _bytes(layer: StoredLayer, rounds_inputs: bool, is_static: bool, is_tiled: bool) -> ByteWeight:
     shape = (layer.outputs, layer.inputs)
     codes = layer.need("weight", *shape[::-1]).T if layer.transposed else layer.need("weight", *shape)
     scales = layer.tensors["weight_scale"].float()
+    if is_tiled and shape[1] % _TILE == 0 and scales.numel() == -(-shape[0] // _TILE) * (shape[1] // _TILE):
+        scales = scales.reshape(-1, shape[1] // _TILE).repeat_interleave(_TILE, 0)[: shape[0]]
+        return ByteWeight(codes, scales, layer.bias, rounds_inputs)
     fixed = layer.get("input_scale") if is_static else layer.tensors.get("input_scale")
     if codes.dtype not in (torch.int8, torch.float8_e4m3fn) or scales.shape not in ((), (1,), shape[:1], (shape[0], 1)):
         cause = f"{layer.name} is {codes.dtype} with scales of shape {list(scales.shape)}."
-        raise refusal(cause, "qpipe runs int8 and E4M3 with a scale a tensor or a row; load it with transformers.")
+        raise refusal(
+            cause,
+            "qpipe runs int8 and E4M3 with a scale a tensor, a row or a whole tile of 128; load it with transformers.",
+        )
     fixed = None if fixed is None else fixed.float().reshape(1)
     return ByteWeight(codes, scales.reshape(-1, 1).expand(shape[0], 1), layer.bias, rounds_inputs, fixed)
 
@@ -163,8 +200,12 @@ def unpair_rows(pairs: Tensor) -> Tensor:
 
 
 def _modelopt(layer: StoredLayer, settings: Json) -> Weight:
-    if settings.get("quant_algo") != "W4A16_AWQ":
-        return _bytes(layer, rounds_inputs=True, is_static=settings.get("quant_algo") == "FP8")
+    algorithm = str(settings.get("quant_algo")).upper()
+    if algorithm.endswith("FP4"):
+        inputs = layer.get("input_scale") if algorithm == "NVFP4" else None
+        return _fp4(layer, "weight", layer.tensors.get("weight_scale_2"), inputs)
+    if algorithm != "W4A16_AWQ":
+        return _bytes(layer, rounds_inputs=True, is_static=algorithm == "FP8", is_tiled=algorithm == "FP8_PB_WO")
     codes = unpair_rows(layer.need("weight", layer.outputs // 2, layer.inputs))
     scales = layer.need("weight_scale", layer.outputs, -1)
     factors = (
@@ -176,8 +217,16 @@ def _modelopt(layer: StoredLayer, settings: Json) -> Weight:
     )
 
 
-_READERS: dict[str, Reader] = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed, "modelopt": _modelopt}
-_FORMS = PACKED_FORMS | {"modelopt": ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "W4A16_AWQ")}
+_READERS: dict[str, Reader] = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "compressed-tensors": _compressed,
+    "modelopt": _modelopt,
+    "mlx": _mlx,
+}
+_FORMS = PACKED_FORMS | {
+    "modelopt": ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "W4A16_AWQ", "NVFP4", "W4A16_NVFP4", "W4A16_MXFP4")
+}
 
 
 def reader_of(settings: Json, any_form: bool = False) -> Reader:

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from qpipe.checkpoint.minifloats import E2M1_PAIRS
 from qpipe.checkpoint.tensors import Array
 
 
@@ -15,7 +17,7 @@ class GroupedWeight:
 
     codes: Tensor  # uint8 [outputs, inputs], with each group's inputs side by side
     scales: Tensor  # float32 [outputs, groups]
-    zeros: Tensor  # uint8 [outputs, groups]
+    zeros: Tensor  # uint8 [outputs, groups]; float32 for MLX's grid
     bits: int
     group_size: int  # the last group may be short
     bias: Tensor | None = None
@@ -34,18 +36,48 @@ class ByteWeight:
     """w = scale * code, for inputs that are rounded to the codes' own type."""
 
     codes: Tensor  # int8 or float8_e4m3fn [outputs, inputs]
-    scales: Tensor  # float32 [outputs, 1]
+    scales: Tensor  # float32 [outputs, groups]; a token has a scale for each group too
     bias: Tensor | None = None
     rounds_inputs: bool = True
     input_scale: Tensor | None = None  # float32 [1]; None: each token has its own
 
     def rows(self, rows: Array) -> Array:
         picked = torch.from_numpy(rows)
-        return (self.codes.float()[picked] * self.scales[picked]).contiguous().numpy()
+        return by_groups(self.codes.float()[picked], self.scales[picked]).contiguous().numpy()
 
 
-Weight = GroupedWeight | ByteWeight
-_BY_ROW = ("codes", "scales", "zeros", "bias")
+@dataclass(frozen=True, eq=False)
+class Fp4Weight:
+    """w = factor * scale * code"""
+
+    codes: Tensor  # uint8 [outputs, inputs / 2]: E2M1, the low nibble first
+    scales: Tensor  # float8_e4m3fn or float8_e8m0fnu [outputs, groups]
+    factors: Tensor  # float32 [outputs, 1]
+    bias: Tensor | None = None
+    rounds_inputs: bool = False  # to NVFP4
+    input_scale: Tensor | None = None  # float32 [1]: their global one
+
+    def rows(self, rows: Array) -> Array:
+        picked = torch.from_numpy(rows)
+        scales = self.scales.float()[picked] * self.factors[picked]
+        return by_groups(fp4_levels(self.codes[picked]), scales).contiguous().numpy()
+
+
+def by_groups(levels: Tensor, scales: Tensor) -> Tensor:
+    return (levels.unflatten(1, (scales.shape[1], -1)) * scales[..., None]).flatten(1)
+
+
+@cache
+def _pairs_on(device: torch.device) -> Tensor:
+    return torch.tensor(E2M1_PAIRS, device=device)
+
+
+def fp4_levels(codes: Tensor) -> Tensor:
+    return _pairs_on(codes.device).index_select(0, codes.flatten().int()).view(len(codes), -1)
+
+
+Weight = GroupedWeight | ByteWeight | Fp4Weight
+_BY_ROW = ("codes", "scales", "zeros", "factors", "bias")
 
 
 def _same(first: object, second: object) -> bool:
@@ -60,6 +92,7 @@ def can_stack(weights: Sequence[Weight]) -> bool:
     return all(
         type(own) is type(first)
         and (own.codes.dtype, own.codes.shape[1]) == (first.codes.dtype, first.codes.shape[1])
+        and (own.scales.dtype, own.scales.shape[1]) == (first.scales.dtype, first.scales.shape[1])
         and all(_same(value, getattr(first, key)) for key, value in vars(own).items() if key not in _BY_ROW)
         for own in weights
     )

@@ -4,12 +4,13 @@ import math
 import re
 from dataclasses import replace
 
+from qpipe.checkpoint import mlx
 from qpipe.checkpoint.source import Source
 from qpipe.checkpoint.tensors import Encoding, TensorInfo
 from qpipe.errors import refusal, some_of
 from qpipe.support.files import Json, read_json
 
-METHODS = ("fp8", "mxfp4", "compressed-tensors", "gptq", "awq")
+METHODS = ("fp8", "mxfp4", "compressed-tensors", "gptq", "awq", "mlx")
 SETTINGS_FILES = ("quantize_config.json", "quant_config.json")  # AutoGPTQ's and AutoAWQ's
 _BYTES = ("F8_E4M3", "F8_E5M2", "I8", "U8")
 _SIGNS = ("qweight", "qzeros", "SCB", "weight_scale", "weight_scale_inv", "weight_packed", "absmax", "_blocks")
@@ -23,6 +24,8 @@ _USE_FLOATS = "use the model's float release."
 
 def merged_settings(config: Json, own_file: Json) -> Json:
     """config.json's, with what AutoGPTQ's or AutoAWQ's own file says on top."""
+    if found := mlx.settings_in(config):
+        return found
     inner = config.get("text_config")
     stated = config.get("quantization_config") or (isinstance(inner, dict) and inner.get("quantization_config")) or {}
     if not isinstance(stated, dict):
@@ -34,7 +37,8 @@ def merged_settings(config: Json, own_file: Json) -> Json:
 def without_settings(config: Json) -> Json:
     """The config of the float model."""
     inner = {"text_config": without_settings(own)} if isinstance(own := config.get("text_config"), dict) else {}
-    return {key: value for key, value in config.items() if key != "quantization_config"} | inner
+    keys = ("quantization_config", *(["quantization"] if mlx.settings_in(config) else []))
+    return {key: value for key, value in config.items() if key not in keys} | inner
 
 
 def read_settings(source: Source, config: Json) -> Json:
@@ -59,7 +63,8 @@ def check_form(settings: Json, forms: dict[str, tuple[str, ...]]) -> str:
         "gptq": "marlin" if settings.get("is_marlin_format") else gptq_version(settings),
         "awq": str(settings.get("version") or settings.get("format") or "gemm").lower(),
         "compressed-tensors": "transformed" if settings.get("transform_config") else settings.get("format"),
-        "modelopt": settings.get("quant_algo"),
+        "modelopt": str(settings.get("quant_algo")).upper(),
+        "mlx": settings.get("mode", "affine"),
     }.get(method, "")
     if form not in forms[method]:
         raise refusal(f"the checkpoint is {method} in the form {form}.", f"use one in: {', '.join(forms[method])}.")
@@ -73,11 +78,13 @@ def gptq_version(settings: Json) -> str:
 PACKED_FORMS = {
     "gptq": ("gptq", "gptq_v2"),
     "awq": ("gemm",),
-    "compressed-tensors": ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+    "compressed-tensors": (
+        *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"),
+        *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision"),
+    ),
+    "mlx": ("affine",),
 }
-_FP4_FORMS = ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision")
 _SOURCE_FORMS = {"fp8": ("",), "mxfp4": ("",), **PACKED_FORMS}
-_SOURCE_FORMS["compressed-tensors"] += _FP4_FORMS
 
 
 def float_tensors(settings: Json, stored: dict[str, TensorInfo]) -> dict[str, TensorInfo]:
@@ -113,6 +120,8 @@ def _decoded(name: str, left: dict[str, TensorInfo], settings: Json, method: str
         codes = replace(left.pop(name), shape=(experts, outputs, groups * width))
         own = _scaled({"codes": codes, "scales": left.pop(f"{weight}_scales")}, "FP4", [32])
         return {weight: flipped(own)}  # as transformers holds it
+    if method == "mlx" and info.dtype == "U32":
+        return _affine(owner, {part: left.pop(f"{owner}.{part}") for part in mlx.PARTS}, settings)
     if key in _WORD_PARTS and info.dtype == "I32":
         parts = {part: left.pop(f"{owner}.{part}") for part in _WORD_PARTS[key] if f"{owner}.{part}" in left}
         return {f"{owner}.weight": _stands_for(parts, method.upper(), _word_shape(owner, parts, settings, method), ())}
@@ -124,11 +133,29 @@ def _decoded(name: str, left: dict[str, TensorInfo], settings: Json, method: str
         return {}
     names = {"codes": name, "scales": present[0], "zeros": f"{weight}_zero_point", "divisor": f"{weight}_global_scale"}
     kind = "FP8" if info.dtype[0] == "F" else "INT8" if (info.dtype, method) == ("I8", "compressed-tensors") else "FP4"
-    weights = _scheme(owner, settings) if method == "compressed-tensors" else {}
+    weights = scheme_of(owner, settings)["weights"] if method == "compressed-tensors" else {}
     stated = settings.get("weight_block_size") or weights.get("block_structure") or [weights.get("group_size") or 1]
     parts = {part: left.pop(own) for part, own in names.items() if own in left}
     left.pop(f"{weight}_shape", None)
     return {weight: _scaled(parts, kind, [32] if kind == "FP4" and method == "fp8" else stated)}
+
+
+def _affine(layer: str, parts: dict[str, TensorInfo], settings: Json) -> dict[str, TensorInfo]:
+    *experts, outputs, groups = parts["scales"].shape
+    shape = (outputs, groups * mlx.grid_of(layer, settings)["group_size"])
+    if not mlx.is_stack(layer):
+        return {f"{layer}.weight": _stands_for(parts, "MLX", shape, ())}
+
+    def of_expert(info: TensorInfo, number: int) -> TensorInfo:
+        size = info.size // experts[0]
+        return replace(info, shape=info.shape[1:], offset=info.offset + number * size, size=size)
+
+    return {
+        f"{mlx.expert_name(layer, number)}.weight": _stands_for(
+            {key: of_expert(own, number) for key, own in parts.items()}, "MLX", shape, ()
+        )
+        for number in range(experts[0])
+    }
 
 
 def _stands_for(parts: dict[str, TensorInfo], kind: str, shape: tuple[int, ...], block: tuple[int, ...]) -> TensorInfo:
@@ -156,8 +183,8 @@ def flipped(info: TensorInfo) -> TensorInfo:
     return replace(info, shape=(*experts, inputs, outputs), encoding=replace(info.encoding, transposed=True))
 
 
-def _scheme(layer: str, settings: Json) -> Json:
-    """The `weights` of the compressed-tensors group that names a layer, or else of one that names a class."""
+def scheme_of(layer: str, settings: Json) -> Json:
+    """The compressed-tensors group that names a layer, or else one that names a class."""
     groups = list(settings["config_groups"].values())
     named = (
         group
@@ -165,13 +192,13 @@ def _scheme(layer: str, settings: Json) -> Json:
         for target in group["targets"]
         if target == layer or (target.startswith("re:") and re.match(target[3:], layer))
     )
-    return next(named, next((group for group in groups if "Linear" in group["targets"]), groups[0]))["weights"]
+    return next(named, next((group for group in groups if "Linear" in group["targets"]), groups[0]))
 
 
 def _word_shape(layer: str, parts: dict[str, TensorInfo], settings: Json, method: str) -> tuple[int, int]:
     if method == "compressed-tensors":
         outputs, words = parts["weight_packed"].shape
-        return outputs, words * 32 // _scheme(layer, settings)["num_bits"]
+        return outputs, words * 32 // scheme_of(layer, settings)["weights"]["num_bits"]
     outputs, height = parts["scales"].shape[1], parts["qweight"].shape[0]
     if method == "awq":
         return outputs, height

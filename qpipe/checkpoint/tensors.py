@@ -28,7 +28,7 @@ BLOCK_DTYPES = (
     *("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S", "IQ4_NL", "IQ4_XS"),
 )
 NUMPY_TYPES = {"BF16": "<u2", "F16": "<f2", "F32": "<f4", "U8": "u1", "I32": "<i4", "I64": "<i8"}
-NUMPY_TYPES |= {"F64": "<f8", "I16": "<i2", "I8": "i1", "BOOL": "?"}
+NUMPY_TYPES |= {"F64": "<f8", "I16": "<i2", "I8": "i1", "BOOL": "?", "U32": "<u4"}
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MAPPED = weakref.WeakValueDictionary[tuple[int, int, int], mmap.mmap]()
 
@@ -205,3 +205,14 @@ def to_bfloat16(values: Array) -> Array:
     """From float32, to the nearest."""
     bits = values.view(np.uint32)
     return ((bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype(np.uint16)
+
+
+def to_type(values: Array, dtype: str) -> Array:
+    """From float32 to the nearest bfloat16, float16 or float32."""
+    with np.errstate(over="ignore"):
+        return to_bfloat16(np.ascontiguousarray(values)) if dtype == "bfloat16" else values.astype(dtype)
+
+
+def narrowed(values: Array, dtype: str) -> Array:
+    """As that type holds them, in float32."""
+    return to_float32(to_type(values, dtype))

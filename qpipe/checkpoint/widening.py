@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 
 _CODES = {"F8_E4M3": minifloats.E4M3, "F8_E5M2": minifloats.E5M2, "I8": np.arange(256).astype(np.int8).astype("f4")}
 _SCALES = {"F8_E4M3": minifloats.E4M3, "F8_E8M0": minifloats.E8M0, "U8": minifloats.E8M0}
-_PAIRS = np.stack([np.tile(minifloats.E2M1, 16), minifloats.E2M1.repeat(16)], 1)  # the low nibble first
 
 
 class Widener:
@@ -45,7 +44,9 @@ class Widener:
             return by_block if by_block.shape[1] == 1 else by_block.repeat(width, 1)[:, : values.shape[1]]
 
         height, width = encoding.block
-        values = part("codes", dict.fromkeys(("U8", "I8"), _PAIRS) if kind == "FP4" else _CODES).reshape(len(rows), -1)
+        values = part("codes", dict.fromkeys(("U8", "I8"), minifloats.E2M1_PAIRS) if kind == "FP4" else _CODES).reshape(
+            len(rows), -1
+        )
         if "zeros" in encoding.parts:
             values -= spread(part("zeros", _CODES))
         scales = part("scales", _SCALES)
@@ -63,7 +64,7 @@ class Widener:
 
         def tensor(part: TensorInfo) -> torch.Tensor:
             stored = view_tensor(self._folder, part)
-            return torch.tensor(stored if part.dtype[0] == "I" else to_float32(stored))
+            return torch.tensor(stored if part.dtype[0] in "IU" else to_float32(stored))
 
         with self._lock:
             if not self._unpacked or self._unpacked[0] != name:

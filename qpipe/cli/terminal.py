@@ -10,7 +10,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from qpipe.errors import DONE, NOT_VERIFIED, Problem, some_of
-from qpipe.formats import FALLBACK, FP8
+from qpipe.formats import FALLBACK
 from qpipe.model.info import Linear
 from qpipe.plan.budget import carried
 from qpipe.plan.types import Estimates, Plan, Text
@@ -113,8 +113,8 @@ def _precisions(plan: Plan) -> list[str]:
             label = f"{units.size(plan.budget.size)}, mixed by sensitivity"
         if fmt and in_block and quant.activation_bits:
             label += f", int{quant.activation_bits} inputs"
-        if fmt == FP8:
-            label += ", fp8 inputs"
+        if fmt and fmt.input_rounding and not plan.budget:
+            label += f", {quant.fp4 or ('fp8' if quant.fp8 else 'int8')} inputs"
         groups.setdefault(label, []).append(linear)
     lines, totals = [], Counter(own.label for own in info.linears if own.block is not None)
     for label, linears in sorted(groups.items(), key=lambda item: item[0] == "float"):

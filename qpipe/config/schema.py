@@ -68,7 +68,7 @@ class QuantSettings:
     block: str | None = setting(None, "one of GGUF's block types, such as q4_k; null: uniform groups")
     mix: dict[str, str | None] = field(default_factory=dict, metadata={"help": "another block type, by role"})
     imatrix: str | None = setting(None, "an importance matrix in llama.cpp's format, in place of calibration")
-    fp8: bool = setting(False, "E4M3 weights and inputs, with one scale a tensor")
+    fp8: bool = setting(False, "E4M3 weights and inputs: with a scale a tensor, unless quant.dynamic is set")
     kv_cache: str | None = setting(None, "measure scales for an 8-bit KV cache", choices=("fp8", "int8"))
     symmetric: bool = setting(False, "no zero points")
     group_size: int | None = setting(None, "inputs that share a scale; -1: a whole row; null: 128 or what fits", low=-1)
@@ -86,6 +86,8 @@ class QuantSettings:
     nncf: NncfSettings = field(default_factory=NncfSettings)
     effort: str = setting("normal", "the solver's time against its error", choices=("fast", "normal", "high"))
     max_time: str | None = setting(None, "choose the effort and the samples so that the solver fits this, such as 30m")
+    fp4: str | None = setting(None, "E2M1 weights, with this kind of scales", choices=("nvfp4", "mxfp4"))
+    dynamic: bool = setting(False, "the runtime rounds each layer's inputs too, with scales that it finds as it runs")
 
     @property
     def has_budget(self) -> bool:
@@ -94,7 +96,7 @@ class QuantSettings:
     @property
     def has_ranges(self) -> bool:
         """Whether the quantized model's activations are measured, for static scales."""
-        return self.fp8 or self.kv_cache is not None
+        return (self.fp4 is not None if self.dynamic else self.fp8) or self.kv_cache is not None
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from qpipe.checkpoint.tensors import Array, Rows
 from qpipe.support.files import Json
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+# To the weights' own type, with a measured scale, one for each token, or one for each 128 of its values; or to NVFP4.
+InputRounding = Literal["tensor", "token", "group", "fp4"]
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,14 @@ class Format(ABC):
     """
 
     bits: int
+    keeps_order = False  # a group's columns are rounded in their stored order
+    divides_rows = True  # its scales can take on a divisor for each row
+    float_type = "float16"  # of those scales, and of a norm that a fold changes
+
+    @property
+    def input_rounding(self) -> InputRounding | None:
+        """What the runtime does to the layer's inputs."""
+        return None
 
     @property
     @abstractmethod
@@ -113,8 +124,9 @@ class Format(ABC):
         """From [rows, inputs] and [rows, groups, any number]."""
 
 
-def record_of(bits: int, symmetric: bool, group_size: int, block: str = "", fp8: bool = False) -> Json:
-    return {"bits": bits, "symmetric": symmetric, "group_size": group_size, "block": block, "fp8": fp8}
+def record_of(bits: int, symmetric: bool, group_size: int, block: str = "", fp8: bool = False, **more: object) -> Json:
+    found = {"bits": bits, "symmetric": symmetric, "group_size": group_size, "block": block, "fp8": fp8}
+    return found | {key: value for key, value in more.items() if value}
 
 
 @cache

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -10,6 +11,7 @@ from qpipe.checkpoint.tensors import BLOCK_DTYPES, FLOAT_TYPES, TensorInfo, info
 from qpipe.support.files import Json
 
 OTHER_HEADS = ("v_head", "value_head", "score", "multiple_choice_head", "medusa_head")  # they only read the model
+_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _PREDICTS_AHEAD = re.compile(r"(^|\.)mtp(_\w+)?\.")
 _NUMBERED = re.compile(r"(.*?\.)(\d+)(?=\.)")
 
@@ -52,6 +54,14 @@ class TensorMap:
 
     def info(self, name: str) -> TensorInfo:
         return self.stored[self.used[name].stored]
+
+    @property
+    def dtype(self) -> str:
+        """Of most of the float weights."""
+        sizes = Counter[str]()
+        for info in map(self.info, self.used):
+            sizes[_DTYPES.get(info.dtype, "float16")] += 0 if info.encoding else info.size
+        return sizes.most_common(1)[0][0]
 
     def infos(self) -> list[TensorInfo]:
         """All that is read from the files."""

@@ -35,8 +35,8 @@ def plan_budget(
 
     info, tensors, names, layout = model.info, model.tensors, set(quantized), target.layout
     linears = [own for own in info.linears if own.name in names]
-    runs = layout.runs_of_inputs(info)
-    choices = {own.name: layout.candidates(runs.get(own.name, own.shape[1]), quant) for own in linears}
+    runs, dtype = layout.runs_of_inputs(info), tensors.dtype
+    choices = {own.name: layout.candidates(runs.get(own.name, own.shape[1]), quant, dtype) for own in linears}
     if any(len(formats) < 2 for formats in choices.values()):  # the group size is refused
         return None
     if layout.experts_alike and (experts := [own.name for own in linears if own.expert is not None]):

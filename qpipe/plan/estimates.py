@@ -59,7 +59,7 @@ def stage_costs(plan: Plan) -> dict[str, Cost]:
     if plan.calibration:
         calibrate = a_pass if plan.needs == "statistics" else Cost(5, CLASS_BYTES)
     logits = 4 * scoring.length * info.vocab_size
-    passes = 2 * scoring.tokens + (6 if quant.activation_bits else 3) * scoring.length + 900
+    passes = 2 * scoring.tokens + (6 if quant.activation_bits or quant.dynamic else 3) * scoring.length + 900
     if info.vision:  # four runs of an image prompt, with the tower's work as tokens of the language model
         tower = sum(math.prod(own["shape"]) for own in info.vision["tensors"].values())
         passes += int(4 * (_IMAGE_TOKENS + _PATCHES * tower / info.active_parameters))

@@ -55,7 +55,7 @@ def _support(mapping: Mapping, info: Callable[[], ModelInfo], jobs: list[Setting
         own, general, quant = Findings(), Findings(), settings.quant
         with own.collect():
             target = load_target(settings.target, quant.kv_cache)
-            check_recipe(quant, own)
+            check_recipe(quant, layout, own)
             choose_method(quant, target)[1].check(quant, own)
             target.check(Request(settings), general)
             for note in own.notes:

@@ -6,9 +6,10 @@ from fnmatch import fnmatchcase
 
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings, nearest, some_of
-from qpipe.formats import FALLBACK, FP8, PER_ROW, Format, IntegerFormat
+from qpipe.formats import FALLBACK, PER_ROW, Format, Fp4Format, IntegerFormat
 from qpipe.model.info import END_ROLES, FLOAT_ROLES, Linear, ModelInfo
 from qpipe.model.tensors import TensorMap
+from qpipe.plan.floats import fp4_formats, fp8_formats
 from qpipe.plan.mixes import mixed_formats
 from qpipe.targets.base import Layout
 
@@ -26,13 +27,18 @@ def assign_formats(
     kept = [own for own in info.linears if own.name not in ignored and own.role not in FLOAT_ROLES]
     if quant.block:
         return mixed_formats(info, quant, kept, layout.runs_of_inputs(info) if layout else {}, findings)
+    if layout and tensors and (chosen := layout.own_formats(kept, quant, tensors.dtype, findings)):
+        return chosen
     asked = quant.group_size or (PER_ROW if quant.has_budget or quant.bits == 8 else None)
+    asked = Fp4Format(quant.fp4).group_size if quant.fp4 else PER_ROW if quant.fp8 else asked
     if info.spec is None and layout:
         kept = _without_odd_ones(info, kept, layout.multiples, asked, findings)
+    if quant.fp4:
+        return fp4_formats(kept, quant, layout.fallback if layout else FALLBACK, findings)
     if quant.fp8:
-        return {own.name: FP8 for own in kept}
+        return fp8_formats(info, kept, quant, findings)
     if quant.bits == 8:
-        return {own.name: IntegerFormat(8, quant.symmetric) for own in kept}
+        return {own.name: IntegerFormat(8, quant.symmetric, rounds_inputs=quant.dynamic) for own in kept}
     low = [own for own in kept if quant.all_layers or quant.has_budget or own.role not in END_ROLES]
     fmt = IntegerFormat(quant.bits, quant.symmetric, _group_size(low, asked, findings))
     return {own.name: layout.fallback if layout else FALLBACK for own in kept} | {own.name: fmt for own in low}
@@ -46,7 +52,8 @@ def split_ends(
     Solving them costs little, and makes the quantize stage the very one of a target that stores them.
     """
     ends = {name: formats[name] for name in (info.embedding.name, info.head.name) if name in formats}
-    is_shared = info.spec is not None and quant.bits in (4, 8) and not (quant.has_ranges or quant.has_budget)
+    is_shared = info.spec is not None and quant.bits in (4, 8)
+    is_shared &= not (quant.has_ranges or quant.has_budget or quant.dynamic)
     return {name: fmt for name, fmt in formats.items() if name not in ends}, ends if is_shared else {}
 
 

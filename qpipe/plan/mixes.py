@@ -5,7 +5,7 @@ from functools import cache
 
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings, nearest, refusal
-from qpipe.formats import BlockFormat, Format
+from qpipe.formats import Format, block_format
 from qpipe.formats.gguf.types import BLOCK_TYPES, fitting
 from qpipe.model.info import Linear, ModelInfo
 from qpipe.model.mapped.formulas import evaluate, keys_of
@@ -84,7 +84,7 @@ def mixed_formats(
             raise refusal(f"quant.mix.{role} cannot be computed for {linear.name}.", "correct the formula.") from None
         name = _known(f"quant.mix.{role}" if chosen else "quant.block", chosen or quant.block)
         if kind := fitting(name, runs.get(linear.name, linear.shape[1])):
-            formats[linear.name] = BlockFormat(kind.name)
+            formats[linear.name] = block_format(kind.name)
         if (stored := kind.name if kind else "float") != name:
             fallen[name, stored] = fallen.get((name, stored), 0) + 1
     if fallen and not quant.has_budget:

@@ -77,7 +77,7 @@ def _plan(settings: Settings, mappings: Sequence[Mapping], delivers: bool, runs_
         note_leftovers(reading.model, target.layout.runs_class, findings)
 
     solver, formats, unused = None, dict[str, Format](), dict[str, Format]()
-    check_recipe(quant, findings)
+    check_recipe(quant, target.layout if target else None, findings)
     if info:
         settings = within_time(replace(settings, quant=within_reach(quant, info, findings)), info, findings)
         quant = settings.quant

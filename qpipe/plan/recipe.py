@@ -6,13 +6,14 @@ from typing import Any
 
 from qpipe.config.schema import CalibSettings, QuantSettings, Settings, SolverSettings, TargetSettings
 from qpipe.errors import Findings, nearest, refusal
-from qpipe.formats import PER_ROW
+from qpipe.formats import PER_ROW, Fp4Format
+from qpipe.formats.fp8 import TILE
 from qpipe.model.info import ModelInfo
 from qpipe.plan.mixes import check_mix
 from qpipe.solver.methods import Method, Needs, load_method, method_modules
 from qpipe.support import units
 from qpipe.targets import load_target, target_class, target_names
-from qpipe.targets.base import Target
+from qpipe.targets.base import Layout, Target
 
 _NNCF_KEYS = ("nncf.awq", "nncf.scale_estimation", "nncf.gptq")
 _SOLVER_KEYS = tuple(f"solver.{field.name}" for field in fields(SolverSettings))
@@ -28,8 +29,8 @@ def method_name(quant: QuantSettings) -> str:
     if quant.activation_bits or (quant.block and quant.imatrix):
         return "smoothquant" if quant.activation_bits else "imatrix"
     if quant.fp8:
-        return "gptq"
-    return "corrected" if quant.block or (quant.bits and quant.bits <= 4) else "rtn"
+        return "rtn" if quant.dynamic else "gptq"
+    return "corrected" if quant.block or (quant.bits and quant.bits < 8) else "rtn"
 
 
 def within_reach(quant: QuantSettings, info: ModelInfo, findings: Findings) -> QuantSettings:
@@ -77,7 +78,7 @@ def _value(settings: Any, key: str) -> Any:
     return reduce(getattr, key.split("."), settings)
 
 
-def _unread(quant: QuantSettings) -> dict[str, str]:
+def _unread(quant: QuantSettings, layout: Layout | None) -> dict[str, str]:
     """Keys of `quant` that differ from their defaults although the recipe cannot use them, with the reason."""
     reasons: dict[str, str] = {}
     if quant.method != "nncf":
@@ -93,17 +94,21 @@ def _unread(quant: QuantSettings) -> dict[str, str]:
         reasons |= dict.fromkeys(keys, f"quant={quant.name} has GGUF's block types, which quant.mix chooses")
     else:
         reasons["mix"] = f"quant={quant.name} has uniform groups"
+    if quant.fp4:
+        reasons["group_size"] = f"{quant.fp4} has groups of {Fp4Format(quant.fp4).group_size}"
     if quant.bits == 8 and not quant.block:
-        groups = () if quant.group_size == PER_ROW else ("group_size",)
-        keys = ("ratio", "all_layers", *_NNCF_KEYS, *_BUDGET_KEYS, *groups)
-        reasons |= dict.fromkeys(
-            keys, f"quant={quant.name} has 8 bits and one scale a {'tensor' if quant.fp8 else 'row'} in every layer"
-        )
+        is_tiled = quant.fp8 and quant.dynamic and quant.group_size == TILE
+        is_read = quant.group_size == PER_ROW or is_tiled or (layout and layout.groups_at_any_bits)
+        keys = ("ratio", "all_layers", *_NNCF_KEYS, *_BUDGET_KEYS, *(() if is_read else ("group_size",)))
+        scope = "tile" if is_tiled else "tensor" if quant.fp8 and not quant.dynamic else "row"
+        scales = "" if layout and layout.groups_at_any_bits else f" and one scale a {scope}"
+        reasons |= dict.fromkeys(keys, f"quant={quant.name} has 8 bits{scales} in every layer")
     if not quant.smoothing:
         reasons["smooth_alpha"] = "quant.smoothing is false"
     if not quant.activation_bits:
         reasons |= dict.fromkeys(
-            ("smoothing", "smooth_alpha", "reduce_range"), f"quant={quant.name} keeps activations float"
+            ("smoothing", "smooth_alpha", "reduce_range"),
+            f"quant={quant.name} " + ("smooths nothing" if quant.dynamic else "keeps activations float"),
         )
     if quant.bits is None:
         keys = ("symmetric", "group_size", "ratio", "all_layers", "ignored", *_NNCF_KEYS, *_BUDGET_KEYS)
@@ -111,20 +116,26 @@ def _unread(quant: QuantSettings) -> dict[str, str]:
     return {key: reason for key, reason in reasons.items() if _value(quant, key) != _value(QuantSettings(), key)}
 
 
-def check_recipe(quant: QuantSettings, findings: Findings) -> None:
-    for key, reason in _unread(quant).items():
+def check_recipe(quant: QuantSettings, layout: Layout | None, findings: Findings) -> None:
+    for key, reason in _unread(quant, layout).items():
         other = "use quant.method=nncf with a 4-bit recipe" if key in _NNCF_KEYS else "choose a recipe that reads it"
         other = "set quant.method=corrected" if reason == _FOR_SOLVERS else other
         findings.refuse(f"quant.{key} cannot apply: {reason}.", f"remove quant.{key}, or {other}.")
     if quant.block:
         check_mix(quant, findings)
-    elif quant.bits not in (None, 2, 3, 4, 8):
+    elif quant.bits in (5, 6) and not (layout and layout.groups_at_any_bits):
         cause = f"quant.bits={quant.bits} needs a block type: uniform groups have 2, 3, 4 or 8."
-        findings.refuse(cause, "did you mean quant.bits=4? GGUF has recipes such as quant=q5_k_m.")
+        findings.refuse(cause, "did you mean quant.bits=4? GGUF has recipes such as quant=q5_k_m, and MLX takes any.")
     if quant.fp8 and (quant.bits != 8 or not quant.symmetric or quant.block or quant.activation_bits):
         findings.refuse("quant.fp8 cannot be mixed with another kind of format.", "use quant=fp8 as it is.")
-    if quant.bits in (2, 3) and not quant.block and quant.has_budget:
-        findings.refuse("a budget mixes 4 and 8 bits.", "use a 4-bit recipe, or GGUF's.")
+    if quant.fp4 and (quant.bits != 4 or not quant.symmetric or quant.block or quant.fp8 or quant.activation_bits):
+        findings.refuse("quant.fp4 cannot be mixed with another kind of format.", "use quant=nvfp4a16 or quant=mxfp4.")
+    is_bytes = quant.bits == 8 and quant.symmetric and not (quant.block or quant.activation_bits)
+    if quant.dynamic and not (is_bytes or quant.fp4 == "nvfp4"):
+        fix = "use quant=nvfp4, fp8_dynamic, fp8_block or w8a8_dynamic."
+        findings.refuse(f"quant.dynamic cannot apply: no runtime rounds the inputs of quant={quant.name} so.", fix)
+    if quant.bits in (2, 3, 5, 6) and not quant.block and quant.has_budget:
+        findings.refuse("a budget starts from a recipe of 4 bits.", "use a 4-bit recipe, or GGUF's.")
     if quant.activation_bits and not (quant.bits == 8 and quant.symmetric):
         findings.refuse("8-bit activations need symmetric 8-bit weights.", "set quant.bits=8 quant.symmetric=true.")
     if quant.bits_per_weight is not None and quant.max_size is not None:
@@ -144,11 +155,15 @@ def without_unread(settings: Settings) -> tuple[Settings, list[str]]:
         name, _, rest = key.partition(".")
         return replace(node, **{name: reset(getattr(node, name), rest) if rest else getattr(type(node)(), name)})
 
-    keys = list(_unread(settings.quant))
-    settings = replace(settings, quant=reduce(reset, keys, settings.quant))
-    dropped = [f"quant.{key}" for key in keys]
+    target = None
     with Findings().collect():  # an unknown target or method is refused when the job is planned
         target = load_target(settings.target)
+    keys = list(_unread(settings.quant, target.layout if target else None))
+    settings = replace(settings, quant=reduce(reset, keys, settings.quant))
+    dropped = [f"quant.{key}" for key in keys]
+    if target is None:
+        return settings, dropped
+    with Findings().collect():
         for key in _unread_by_target(settings.target, target):
             own = replace(settings.target, **{key: getattr(TargetSettings(""), key)})
             settings, dropped = replace(settings, target=own), [*dropped, f"target.{key}"]

@@ -24,7 +24,7 @@ _ANY_WIDTH = 64  # in place of a packed layer's inputs, which its class says
 
 def _outputs(group: dict[str, Tensor]) -> int:
     if "scales" in group:
-        return group["scales"].shape[-1]
+        return group["scales"].shape[0 if "biases" in group else -1]
     is_paired = group.get("weight", torch.empty(0)).dtype == torch.uint8  # ModelOpt's 4 bits
     return next(
         (len(group[key]) for key in ("weight_packed", "weight_scale" if is_paired else "weight") if key in group), 0

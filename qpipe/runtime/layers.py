@@ -75,14 +75,14 @@ class PackedLinear(nn.Module):
         fixed = getattr(self, "input_scale", None)
         unit = torch.eye(self.in_features, dtype=setting.dtype, device=setting.device)
         if fixed is None:
-            return self._multiply(unit, without="packed_bias").T[rows]
-        return (self._multiply((unit * fixed).to(unit.dtype), without="packed_bias") / fixed).to(unit.dtype).T[rows]
+            return self._multiply(unit, without=("packed_bias", "global_input_scale")).T[rows]
+        return (self._multiply((unit * fixed).to(unit.dtype), without=("packed_bias",)) / fixed).to(unit.dtype).T[rows]
 
-    def _multiply(self, rows: Tensor, without: str | None = None) -> Tensor:
+    def _multiply(self, rows: Tensor, without: tuple[str, ...] = ()) -> Tensor:
         buffers, product = self._buffers, self._product
         rows = rows if (factors := buffers["input_factors"]) is None else rows * factors
         rows = rows if (order := buffers["order"]) is None else rows.index_select(1, order)
-        operands = [None if name == without else buffers[name] for name in self._operands]
+        operands = [None if name in without else buffers[name] for name in self._operands]
         return product.operator(rows, *operands, *product.constants)
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from qpipe.checkpoint.packed_weights import ByteWeight, GroupedWeight, Weight, stacked
+from qpipe.checkpoint.packed_weights import ByteWeight, Fp4Weight, GroupedWeight, Weight, stacked
 from qpipe.errors import refusal
 from qpipe.runtime import products
 
@@ -47,10 +47,12 @@ def product_of(weights: list[Weight], setting: Setting, activation: str | None =
             return _triton_gate_up(grouped, setting, activation)
         return _triton(stacked(weights), setting)
     whole = stacked(weights)
+    if isinstance(whole, Fp4Weight):
+        return _plain_fp4(whole, setting)
     if isinstance(whole, ByteWeight):
-        is_int8 = setting.device.type == "cpu" and whole.codes.dtype == torch.int8
+        is_int8 = setting.device.type == "cpu" and whole.codes.dtype == torch.int8 and whole.scales.shape[1] == 1
         return _int8(whole) if is_int8 else _plain_bytes(whole, setting)
-    if setting.device.type == "cpu" and whole.bits > 4:
+    if setting.device.type == "cpu" and whole.bits > 4 and not whole.zeros.is_floating_point():
         return _int8(whole)
     return _int4(whole, setting) or _plain_groups(whole, setting)
 
@@ -83,6 +85,10 @@ def _triton_obstacle(weight: Weight, setting: Setting) -> str | None:
         return f"the kernels need a CUDA device of compute capability {needed[0]}.{needed[1]}, unlike {setting.device}"
     if setting.dtype not in _HALVES:
         return f"the kernels take float16 or bfloat16, not {setting.dtype}"
+    if isinstance(weight, Fp4Weight) or (isinstance(weight, ByteWeight) and weight.scales.shape[1] > 1):
+        return "there is no kernel for 4-bit floats, or for FP8 in tiles"
+    if isinstance(weight, GroupedWeight) and weight.zeros.is_floating_point():
+        return "the kernels take whole zero points, unlike MLX's"
     if isinstance(weight, ByteWeight):
         return None if weight.rounds_inputs else "the kernels for 8-bit products round the inputs too"
     is_read = weight.group_size % 16 == 0 or weight.scales.shape[1] == 1
@@ -102,6 +108,7 @@ def _triton(weight: Weight, setting: Setting) -> tuple[Product, Tensors]:
 
     if isinstance(weight, GroupedWeight):
         return _weight_only(_packed(weight, setting), len(weight.codes), None)
+    assert isinstance(weight, ByteWeight)
     own = scaled_weight(weight.codes, weight.scales, bias=weight.bias, input_scale=weight.input_scale)
     tensors = _all_moved(
         setting.device, codes=own.codes, scales=own.scales, packed_bias=own.bias, input_scale=own.input_scale
@@ -144,7 +151,7 @@ def _int4(weight: GroupedWeight, setting: Setting) -> tuple[Product, Tensors] | 
     return Product("int4", products.int4_matmul, (size,)), tensors
 
 
-def _int8(weight: Weight) -> tuple[Product, Tensors]:
+def _int8(weight: GroupedWeight | ByteWeight) -> tuple[Product, Tensors]:
     from qpipe.runtime.cpu_int8 import BLOCK, PANEL
 
     outputs, inputs = weight.codes.shape
@@ -181,3 +188,15 @@ def _plain_bytes(weight: ByteWeight, setting: Setting) -> tuple[Product, Tensors
         input_scale=weight.input_scale,
     )
     return Product("torch", products.scaled_matmul, (weight.rounds_inputs,)), tensors
+
+
+def _plain_fp4(weight: Fp4Weight, setting: Setting) -> tuple[Product, Tensors]:
+    tensors = _all_moved(
+        setting.device,
+        codes=weight.codes,
+        scales=weight.scales.view(torch.uint8),
+        factors=weight.factors,
+        packed_bias=weight.bias,
+        global_input_scale=weight.input_scale if weight.rounds_inputs else None,
+    )
+    return Product("torch", products.fp4_matmul), tensors

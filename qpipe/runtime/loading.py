@@ -10,6 +10,7 @@ import torch
 from transformers import AutoConfig, GenerationConfig
 
 from qpipe.checkpoint.packed_layers import reader_of
+from qpipe.checkpoint.quantized import method_of
 from qpipe.errors import nearest, one_line, refusal, some_of
 from qpipe.model.classes import empty_model
 from qpipe.runtime import placing
@@ -17,6 +18,7 @@ from qpipe.runtime.filling import Filler
 from qpipe.runtime.fusing import fuse_attention, fuse_mlp
 from qpipe.runtime.layers import PackedLinear
 from qpipe.runtime.layouts import Setting
+from qpipe.runtime.mlx_tensors import for_class
 from qpipe.runtime.placing import Device
 from qpipe.runtime.reading import Contents
 from qpipe.runtime.saving import make_savable
@@ -71,7 +73,7 @@ def from_quantized(
     round_activations: bool = True,
     **options: Any,
 ) -> "PreTrainedModel":
-    """A transformers model with packed linear layers, from a GPTQ, AWQ, compressed-tensors or ModelOpt checkpoint.
+    """A transformers model with packed layers, from a GPTQ, AWQ, compressed-tensors, ModelOpt or MLX checkpoint.
 
     Args:
         model_name_or_path: a folder, a qpipe output folder, or a Hub id.
@@ -92,7 +94,7 @@ def from_quantized(
         subfolder: the folder inside the repository that holds config.json.
         trust_remote_code: run the checkpoint's own model class.
         attn_implementation: as in transformers.
-        round_activations: False keeps the inputs of W8A8 and FP8 layers float.
+        round_activations: False keeps the inputs of W8A8, FP8 and NVFP4 layers float.
         options: `cache_dir`, `force_download`, `local_files_only` and `token`, and AutoGPTQ's other keywords.
 
     Raises:
@@ -115,7 +117,9 @@ def from_quantized(
     dtype = _dtype(dtype, stored.config, any(own.type != "cpu" for own in (*places.values(), *rooms)))
 
     model = _empty_model(stored, dtype, trust_remote_code, attn_implementation)
-    contents = Contents(stored.tensors(model_basename, settings, use_safetensors), settings, round_activations)
+    tensors = stored.tensors(model_basename, settings, use_safetensors)
+    tensors = for_class(model, tensors, settings) if method_of(settings) == "mlx" else tensors
+    contents = Contents(tensors, settings, round_activations)
     filler = Filler(model, contents)
     if is_spread:
         sizes = {part: filler.size_of(part) for part in placing.parts_of(model)}

@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from qpipe.checkpoint.packed_weights import by_groups, fp4_levels
+from qpipe.runtime.inputs import as_nvfp4, rounded
+
 _SLICE = 2**18  # weights that a CPU's thread widens at a time: they stay in its cache
 _MANY_TOKENS = 64  # beyond this, a product's time is that of its arithmetic, not of reading the weight
 
@@ -33,15 +36,6 @@ def _operator(outputs_of: Callable[..., int]) -> Callable[[Callable[..., Tensor]
 
 def _a_row_each(codes: Tensor, *_: Any) -> int:
     return codes.shape[0]
-
-
-def rounded(values: Tensor, dtype: torch.dtype, scale: Tensor | float | None) -> Tensor:
-    """As int8 or E4M3 holds them, in float32. Without a scale, each row's amax is the largest code."""
-    lowest, highest = (-128, 127) if dtype == torch.int8 else (-448, 448)
-    values = values.float()
-    scale = values.abs().amax(-1, keepdim=True).clamp(min=1e-30) / highest if scale is None else scale
-    steps = (values / scale).clamp(lowest, highest)
-    return (steps.round() if dtype == torch.int8 else steps.to(dtype).float()) * scale
 
 
 def _by_slices(rows: Tensor, outputs: int, widened: Callable[[slice], Tensor], bias: Tensor | None) -> Tensor:
@@ -73,8 +67,24 @@ def scaled_matmul(
     rows: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, input_scale: Tensor | None, rounds_inputs: bool
 ) -> Tensor:
     """W8A8 and FP8 in plain torch."""
-    inputs = rounded(rows, codes.dtype, input_scale) if rounds_inputs else rows
-    return _by_slices(inputs, len(codes), lambda part: codes[part].float() * scales[part], bias).to(rows.dtype)
+    group = rows.shape[1] // scales.shape[1] if scales.shape[1] > 1 else 0
+    inputs = rounded(rows, codes.dtype, input_scale, group) if rounds_inputs else rows
+    sums = _by_slices(inputs, len(codes), lambda part: by_groups(codes[part].float(), scales[part]), bias)
+    return sums.to(rows.dtype)
+
+
+@_operator(_a_row_each)
+def fp4_matmul(
+    rows: Tensor, codes: Tensor, scales: Tensor, factors: Tensor, bias: Tensor | None, global_input_scale: Tensor | None
+) -> Tensor:
+    """NVFP4 and MXFP4 in plain torch. `scales` are bytes: E4M3 for groups of 16, and E8M0 for groups of 32."""
+    kind = torch.float8_e4m3fn if rows.shape[1] == 16 * scales.shape[1] else torch.float8_e8m0fnu
+
+    def widened(part: slice) -> Tensor:
+        return by_groups(fp4_levels(codes[part]), scales[part].view(kind).float() * factors[part])
+
+    inputs = rows if global_input_scale is None else as_nvfp4(rows, global_input_scale)
+    return _by_slices(inputs, len(codes), widened, bias).to(rows.dtype)
 
 
 def int4_matmul(rows: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, group_size: int) -> Tensor:

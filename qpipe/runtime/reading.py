@@ -6,7 +6,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from qpipe.checkpoint.packed_layers import StoredLayer, reader_of
-from qpipe.checkpoint.packed_weights import ByteWeight, GroupedWeight, Weight, some_rows
+from qpipe.checkpoint.packed_weights import GroupedWeight, Weight, some_rows
 from qpipe.support.files import Json
 
 
@@ -41,7 +41,7 @@ class LayerReader:
         tensors, settings = self.contents.tensors, self.contents.settings
         own = {key: tensors[f"{self.name}.{key}"] for key in self.keys}
         weight = reader_of(settings)(StoredLayer(self.name, own, self.outputs, self.inputs, self.transposed), settings)
-        if isinstance(weight, ByteWeight) and not self.contents.round_activations:
+        if not (isinstance(weight, GroupedWeight) or self.contents.round_activations):
             weight = replace(weight, rounds_inputs=False)
         if isinstance(weight, GroupedWeight) and self.divisors and not (tensors[self.divisors] == 1).all():
             weight = replace(weight, input_factors=1 / tensors[self.divisors].float())

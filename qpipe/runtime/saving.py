@@ -86,6 +86,8 @@ def save_pretrained(
         raise refusal("save_pretrained does not upload a packed model.", "save it, and upload the folder.")
     if not safe_serialization:
         raise refusal("a packed model is saved as safetensors only.", "leave safe_serialization out.")
+    if method_of(model.quantize_config) == "mlx":
+        raise refusal("an MLX checkpoint's embedding was widened as it loaded.", "copy the checkpoint's folder.")
     if not is_main_process:
         return
     files: _Files = model.stored_files

@@ -20,6 +20,7 @@ from qpipe.solver.conditions import LARGEST_HALF, passes_half
 from qpipe.solver.guidance import guide_of
 from qpipe.solver.hessians import Statistics, nothing_seen
 from qpipe.solver.inputs import Waiting
+from qpipe.solver.kept import as_stored
 from qpipe.solver.layers import Scalable, Solution, solve
 from qpipe.solver.matrix import Matrix
 from qpipe.solver.methods import Task
@@ -95,6 +96,12 @@ class BlockSolver:
             if own.name in self._formats and not (own.name in self._solved or own.name in self._saved)
         ]
 
+    def _keep_stored(self, linears: list[Linear]) -> None:
+        for own in self._unsolved(linears):
+            if weight := as_stored(self._source, own, self._formats[own.name]):
+                facts: Json = {"error": 0, "damping": None, "balanced": False, "met": []}
+                self._solved[own.name], self._running[own.name] = (weight, facts), (weight, None)
+
     def solve_embedding(self) -> None:
         """An untied one. A row is looked up, not multiplied, so only the search for scales applies."""
         if self._unsolved([embedding := self._info.embedding]):
@@ -106,6 +113,7 @@ class BlockSolver:
         """Returns all the layers that share this input."""
         names = dict.fromkeys(name for own in linears for name in self._groups.get(own.weight, [own.weight]))
         group = [self._info.by_weight[name] for name in names]
+        self._keep_stored(group)
         if unsolved := self._unsolved(group):
             first, weights = unsolved[0], [self._weight(own) for own in unsolved if own is not self._info.head]
             is_output = len(group) == 1 and first.weight in self._outputs
@@ -134,6 +142,7 @@ class BlockSolver:
 
     def finish(self, linears: list[Linear]) -> bool:
         """Solves those of them that no token reached, and saves the parts that are whole. Returns whether all are."""
+        self._keep_stored(linears)
         while left := self._unsolved(linears):
             fused = self._unsolved(self._info.fused_with(left[0]))
             seen = unreached(fused[0].shape[1], self._workers.device)
@@ -176,10 +185,10 @@ class BlockSolver:
             ]
             fold = self._fold_for(alike) if amax <= LARGEST_HALF else None  # no room to scale such weights up
             own_seen = seen if len(by_format) == 1 else seen.copy()
-            scalable, channels = self._scalable(fold) if fold else None, None
+            scalable, channels = self._scalable(fold, fmt.float_type) if fold else None, None
             solution = self._from_first(partial(solve, matrices, own_seen, scalable, use, self._workers), alike)
             if fold and solution.scales is not None:
-                channels = self._divide(fold, solution.scales.numpy(), self._part_of[alike[0].name])
+                channels = self._divide(fold, solution.scales.numpy(), self._part_of[alike[0].name], fmt.float_type)
             for own, weight, facts in zip(alike, solution.weights, solution.facts, strict=True):
                 facts["met"] += self._met
                 self._solved[own.name], self._running[own.name] = (weight, facts), (weight, channels)
@@ -201,17 +210,19 @@ class BlockSolver:
         """Where their channel scales can go. No layer that stays float is changed."""
         fold = self._folds.get(frozenset(own.weight for own in linears))
         producer = self._info.by_weight.get(fold.producer) if fold else None
-        return fold if producer is None or producer.name in self._solved else None
+        if producer is None:
+            return fold
+        return fold if producer.name in self._solved and self._formats[producer.name].divides_rows else None
 
-    def _scalable(self, fold: Fold) -> Scalable:
+    def _scalable(self, fold: Fold, dtype: str) -> Scalable:
         used, sources = np.unique(fold.rows, return_inverse=True)
         if producer := self._info.by_weight.get(fold.producer):
-            storable = partial(folds.storable_in_rows, self._solved[producer.name][0].scales[used])
+            storable = partial(folds.storable_in_rows, self._solved[producer.name][0].scales[used], dtype)
         else:
-            storable = partial(folds.storable_in_norm, self._source.floats(fold.producer)[used], fold.offset)
+            storable = partial(folds.storable_in_norm, self._source.floats(fold.producer)[used], fold.offset, dtype)
         return Scalable(torch.from_numpy(sources), storable)
 
-    def _divide(self, fold: Fold, chosen: Array, part: str) -> Array:
+    def _divide(self, fold: Fold, chosen: Array, part: str, dtype: str) -> Array:
         """Returns the scale of each of the consumers' columns."""
         source, changed = self._source, self._changed.setdefault(part, {})
         scales = every_row(chosen, np.unique(fold.rows), source.tensor_map.used[fold.producer].shape[0])
@@ -219,7 +230,7 @@ class BlockSolver:
             weight, facts = self._solved[producer.name]
             self._solved[producer.name] = folds.divide_rows(weight, scales), facts
         else:
-            changed[fold.producer] = folds.divide_vector(source.floats(fold.producer), scales, fold.offset)
+            changed[fold.producer] = folds.divide_vector(source.floats(fold.producer), scales, fold.offset, dtype)
         if fold.bias:
-            changed[fold.bias] = folds.divide_vector(source.floats(fold.bias), scales, 0)
+            changed[fold.bias] = folds.divide_vector(source.floats(fold.bias), scales, 0, dtype)
         return scales[fold.rows]

@@ -51,10 +51,11 @@ def damped_diagonal(hessian: Tensor, damping: float) -> Tensor:
     return diagonal * (1 + damping) + damping * (live.sort().values[len(live) // 2] if len(live) else 1.0)
 
 
-def act_order(importance: Tensor, group: int) -> Tensor:
+def act_order(importance: Tensor, group: int, keeps_order: bool = False) -> Tensor:
     """The most important columns are rounded first, but a group's stay together: no target needs an index of groups."""
     ranked, inside = importance.view(-1, group).sort(dim=1, stable=True)
     groups = ranked[:, -1].argsort(stable=True)
+    inside = inside.sort(dim=1).values if keeps_order else inside
     return (inside[groups] + groups[:, None] * group).flatten()
 
 

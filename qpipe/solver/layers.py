@@ -58,7 +58,7 @@ def solve(
         use = Techniques(feedback=False, correction=0, search=use.search, balance=False, weighting=False)
     workers.set_aside(seen.held.hessian, seen.held.cross)
     group = matrices[0].format.group(width)
-    order = act_order(seen.fit.hessian.diagonal(), group)
+    order = act_order(seen.fit.hessian.diagonal(), group, matrices[0].format.keeps_order)
     chosen = _choose(matrices, seen, order, fold if use.balance else None, use, workers)
     met += conditions.of_inputs(seen) + (["singular"] if chosen.singular else [])
 

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings
+from qpipe.formats.fp8 import TILE
 from qpipe.model.info import ModelInfo
 from qpipe.solver.costs import solver_cost
 from qpipe.solver.methods import Cost, Needs, Task
@@ -11,7 +12,7 @@ from qpipe.solver.techniques import Techniques
 from qpipe.support.files import Json
 from qpipe.support.gpu import Gpu, find_gpu
 
-LIBRARIES = ("numba", "torch", "transformers")
+LIBRARIES = ("numba", "torch", "transformers", "gguf")
 _PLACING = ("device", "processes")
 
 
@@ -40,8 +41,11 @@ class Solver:
             cause = f"quant.method={self.name} solves weights only, and quant={quant.name} has 8-bit activations."
             findings.refuse(cause, "set quant.method=smoothquant.")
         if quant.fp8 and (quant.solver.search or quant.solver.balance or not self._techniques(quant).feedback):
-            cause = "FP8 has one fixed scale a tensor, so the solver has no scales to search or to fold."
+            cause = "FP8's scales are fixed beforehand, so the solver has no scales to search or to fold."
             findings.refuse(cause, "use quant.method=gptq, corrected or rtn, without those settings.")
+        if quant.fp8 and quant.group_size == TILE:
+            cause = f"quant={quant.name} has a scale for {TILE} rows together, and the solver rounds rows apart."
+            findings.refuse(cause, f"remove quant.method, or use quant=fp8_dynamic with quant.method={self.name}.")
         for key in ("correction", "guidance"):
             if getattr(quant.solver, key) and not self._techniques(quant).feedback:
                 cause = f"quant.solver.{key} works through the error compensation."

@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from qpipe.checkpoint.tensors import Array
 from qpipe.formats import Quantized
+from qpipe.formats.chunked import joined
 from qpipe.solver import conditions
 from qpipe.solver.compensation import Schedule
 from qpipe.solver.hessians import Hessians
@@ -61,12 +61,9 @@ def round_matrix(matrix: Matrix, schedule: Schedule, hessians: Hessians, search:
 
 
 def _joined(parts: Sequence[Outcome], rows: Array | slice = slice(None)) -> Outcome:
-    first, weights = parts[0], [own.weight for own in parts]
-    codes, scales = np.concatenate([own.codes for own in weights]), np.concatenate([own.scales for own in weights])
-    zeros = None if first.weight.zeros is None else np.concatenate([own.zeros for own in weights])[rows]
     return Outcome(
-        Quantized(first.weight.format, codes[rows], scales[rows], zeros),
-        None if first.values is None else torch.cat([own.values for own in parts if own.values is not None])[rows],
+        joined([own.weight for own in parts], rows),
+        None if parts[0].values is None else torch.cat([own.values for own in parts if own.values is not None])[rows],
         sum(own.loss for own in parts),
         sum(own.size for own in parts),
         any(own.has_constant_rows for own in parts),

@@ -106,8 +106,8 @@ class QuantizedModel:
         return any(name.endswith(".input_range") for name in self._tensors)
 
     @property
-    def has_ranges(self) -> bool:
-        return any(name.endswith(".input_amax") for name in self._tensors)
+    def rounds_inputs(self) -> bool:
+        return self.quantizes_activations or any(self.format(name).input_rounding for name in self.layers)
 
     def stored(self, name: str) -> Array | None:
         return map_tensor(self._folder, self._tensors[name]) if name in self._tensors else None

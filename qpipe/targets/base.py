@@ -10,8 +10,8 @@ from qpipe.checkpoint.source import Source
 from qpipe.checkpoint.tensors import Array
 from qpipe.config.schema import BenchmarkSettings, QuantSettings, Settings, TargetSettings
 from qpipe.errors import Findings, Problem, nearest
-from qpipe.formats import FALLBACK, PER_ROW, Format, IntegerFormat
-from qpipe.model.info import ModelInfo
+from qpipe.formats import FALLBACK, PER_ROW, Format, Fp4Format, Fp8Format, IntegerFormat
+from qpipe.model.info import Linear, ModelInfo
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json
 from qpipe.targets.trial import Outcome, Runner, Trial
@@ -36,6 +36,7 @@ class Layout(ABC):
     vision_types = frozenset[str]()  # and the whole models' types whose vision part it writes apart: `info.vision`
     float_ends = False  # the embedding and the head stay the source's
     experts_alike = False  # a budget gives all the model's experts one format
+    groups_at_any_bits = False  # its uniform groups have 2 to 8 bits
     multiples = (1, 1)  # of a quantized layer's outputs and inputs
 
     def lacking(self, language_type: str) -> Problem | None:
@@ -51,8 +52,17 @@ class Layout(ABC):
         listed = ", ".join(sorted(self.vision_types))
         return f"It has no projector for {kind}, only for {listed}." if listed else ""
 
-    def candidates(self, inputs: int, quant: QuantSettings) -> tuple[Format, ...]:
+    def own_formats(
+        self, linears: list[Linear], quant: QuantSettings, dtype: str, findings: Findings
+    ) -> dict[str, Format]:
+        """Where the target has a grid of its own for a uniform recipe. `dtype` is the model's float type."""
+        return {}
+
+    def candidates(self, inputs: int, quant: QuantSettings, dtype: str) -> tuple[Format, ...]:
         """What a budget chooses from, for rows of this length."""
+        if quant.fp4:
+            wide = Fp8Format("row") if quant.dynamic else IntegerFormat(8, True) if self.float_ends else self.fallback
+            return Fp4Format(quant.fp4, quant.dynamic), wide
         sizes = [quant.group_size] if quant.group_size else (PER_ROW, 128, 64, 32)
         fitting = (IntegerFormat(4, quant.symmetric, size) for size in sizes if size == PER_ROW or inputs % size == 0)
         return (*fitting, IntegerFormat(8, quant.symmetric) if self.float_ends else self.fallback)
@@ -147,9 +157,13 @@ def check_device(device: str, devices: Collection[str], findings: Findings) -> N
 
 
 def refuse_gpu_recipes(quant: QuantSettings, target: str, findings: Findings) -> None:
-    """For a target with neither FP8, scales for a KV cache, nor uniform groups below 4 bits."""
+    """For a target with neither FP8, dynamic inputs, scales for a KV cache, nor uniform groups below 4 bits."""
     if quant.fp8:
         findings.refuse(f"{target} builds have no FP8.", "set target=tensorrt_llm or target=compressed_tensors.")
+    elif quant.dynamic:
+        other = "nvfp4a16" if quant.fp4 else "int8"
+        cause = f"{target} builds cannot have the inputs rounded as quant={quant.name} has them."
+        findings.refuse(cause, f"set target=compressed_tensors, or use quant={other}.")
     if quant.kv_cache:
         findings.refuse(f"{target} builds hold no scales for a KV cache.", "remove quant.kv_cache.")
     if quant.bits in (2, 3) and not quant.block:

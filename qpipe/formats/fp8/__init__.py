@@ -1,22 +1,25 @@
-"""E4M3 numbers, with one float32 scale for all the matrices that a runtime fuses."""
+"""E4M3 numbers, with a scale for all the matrices that a runtime fuses, for each row, or for each tile."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from qpipe.checkpoint.minifloats import E4M3
 from qpipe.checkpoint.tensors import Array, Rows
-from qpipe.formats.base import Format, Quantized, Rounded, record_of
+from qpipe.formats.base import Format, InputRounding, Quantized, Rounded, record_of
 from qpipe.support.files import Json
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FP8_LARGEST = 448.0
+FP8_LARGEST, SMALLEST_SCALE = 448.0, 2.0**-74
+TILE = 128  # rows and columns
+_INPUTS: dict[str, InputRounding] = {"tensor": "tensor", "row": "token", "block": "group"}
 
 
 def scale_of(amaxes: Iterable[float], largest: float = FP8_LARGEST) -> float:
@@ -26,42 +29,59 @@ def scale_of(amaxes: Iterable[float], largest: float = FP8_LARGEST) -> float:
 
 @dataclass(frozen=True)
 class Fp8Format(Format):
-    """Codes are uint8 [outputs, inputs]; the scale is repeated for each row."""
+    """Codes are uint8 [outputs, inputs]; the float32 scales are repeated for each row.
 
+    A row's scale is exact in BF16. A tile's is a power of two, which DeepGEMM would otherwise round to again.
+    """
+
+    scope: str = "tensor"  # or "row", or "block": only plain rounding sees a whole tile
     bits = 8
+    divides_rows = False
 
     def __str__(self) -> str:
-        return "fp8"
+        return {"tensor": "fp8", "row": "fp8 per row", "block": f"fp8 {TILE}x{TILE}"}[self.scope]
+
+    @property
+    def input_rounding(self) -> InputRounding:
+        return _INPUTS[self.scope]
 
     @property
     def largest(self) -> float:
         return float(np.finfo(np.float32).max)
 
     def group(self, inputs: int) -> int:
-        return inputs
+        return TILE if self.scope == "block" else inputs
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
-        return shape[0] * shape[1] + 4
+        scales = {"tensor": 4, "row": 2 * shape[0], "block": 2 * -(-shape[0] // TILE) * (shape[1] // TILE)}
+        return shape[0] * shape[1] + scales[self.scope]
 
     def record(self) -> Json:
-        return record_of(8, True, -1, fp8=True)
+        scope = "" if self.scope == "tensor" else self.scope
+        return record_of(8, True, TILE if scope == "block" else -1, fp8=True, scope=scope)
 
     def inputs_of(self, weight: Quantized) -> int:
         return weight.codes.shape[1]
 
     def dequantize(self, weight: Quantized, rows: Array | slice) -> Array:
-        return E4M3[weight.codes[rows]] * weight.scales[rows]
+        scales = weight.scales[rows]
+        return (E4M3[weight.codes[rows]].reshape(*scales.shape, -1) * scales[..., None]).reshape(len(scales), -1)
 
     def round_to_nearest(
         self, weight: Rows, threads: int = 1, importance: Array | None = None, amax: Callable[[], float] | None = None
     ) -> Rounded:
-        from qpipe.formats.fp8.rounding import round_to_fp8
+        from qpipe.formats.chunked import amax_in, round_in_chunks
+        from qpipe.formats.fp8.rounding import round_rows
 
-        assert amax is not None
-        return round_to_fp8(weight, scale_of([amax()]), threads)
+        scale = scale_of([(amax or partial(amax_in, weight))()]) if self.scope == "tensor" else 0
+        costs = np.ones(weight.shape[1], np.float32) if importance is None else importance.astype(np.float32)
+        return round_in_chunks(self, weight, threads, TILE, partial(round_rows, self, scale, costs))
 
     def shared(self, weights: Tensor, amax: float) -> Tensor:
-        return weights.new_full((len(weights), 1, 1), scale_of([amax]))
+        assert self.scope != "block"
+        if self.scope == "tensor":
+            return weights.new_full((len(weights), 1, 1), scale_of([amax]))
+        return (weights.abs().amax(1) / FP8_LARGEST).clamp(min=SMALLEST_SCALE).bfloat16().float()[:, None, None]
 
     def fit(self, weights: Tensor, feedback: Tensor | None, importance: Tensor, shared: Tensor, search: bool) -> Tensor:
         return shared
@@ -75,7 +95,7 @@ class Fp8Format(Format):
             return round_group(weights, feedback, importance, scales)
         from qpipe.formats.fp8.rounding import levels_of
 
-        levels, misses = levels_of(weights, feedback, float(scales[0, 0]))
+        levels, misses = levels_of(weights, feedback, scales)
         return levels, levels * scales, (importance * misses.square()).sum(1, keepdim=True)
 
     def pack(self, codes: Tensor, scales: Tensor) -> Quantized:

@@ -1,17 +1,16 @@
 """Rounding to E4M3 on a CPU, plainly or with error compensation."""
 
-import math
-
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from qpipe.checkpoint.tensors import Array, Rows, to_float32
-from qpipe.formats.base import Quantized, Rounded, pool
-from qpipe.formats.fp8 import FP8, FP8_LARGEST
+from qpipe.checkpoint.tensors import Array, narrowed
+from qpipe.formats.base import Quantized
+from qpipe.formats.fp8 import FP8_LARGEST, SMALLEST_SCALE, TILE, Fp8Format
+from qpipe.formats.minifloat import nearest
 
-_ROWS = 256
+_MULTIPLES = (2 ** (np.arange(8) / 8)).astype(np.float32)  # the levels repeat with each doubling of the scale
 
 
 def to_fp8(values: Tensor) -> Tensor:
@@ -19,48 +18,78 @@ def to_fp8(values: Tensor) -> Tensor:
     return values.clamp(-FP8_LARGEST, FP8_LARGEST).to(torch.float8_e4m3fn)
 
 
-def round_to_fp8(weight: Rows, scale: float, threads: int) -> Rounded:
-    codes, sums = np.empty(weight.shape, np.uint8), np.empty((2, weight.shape[0]))
-
-    def chunk(start: int) -> None:
-        rows = slice(start, start + _ROWS)
-        floats = to_float32(weight[rows])
-        levels = to_fp8(torch.from_numpy(floats / np.float32(scale)))
-        codes[rows] = levels.view(torch.uint8).numpy()
-        for total, values in zip(sums, (floats - levels.float().numpy() * np.float32(scale), floats), strict=True):
-            total[rows] = np.square(values, dtype=np.float64).sum(1)
-
-    list(pool(threads).map(chunk, range(0, len(codes), _ROWS)))
-    is_finite = math.isfinite(scale) and bool(np.isfinite(sums[1]).all())
-    return Rounded(
-        Quantized(FP8, codes, np.full((len(codes), 1), scale, np.float32), None), sums[0], sums[1], is_finite
-    )
+@numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "nnan", "ninf", "nsz"})
+def _loss(values: Array, costs: Array, scale: np.float32) -> float:
+    inverse, loss = np.float32(1) / scale, np.float32(0)
+    for at in range(len(values)):
+        ratio = abs(values[at]) * inverse
+        miss = ratio - nearest(ratio, 3, -6, FP8_LARGEST)[0]
+        loss += costs[at] * miss * miss
+    return loss * np.float64(scale) ** 2
 
 
 @numba.njit(nogil=True, cache=True, error_model="numpy")
-def _compensated(weights: Array, feedback: Array, scale: np.float32, levels: Array, misses: Array) -> None:
+def _encode(values: Array, scale: np.float32, codes: Array) -> None:
+    for at in range(len(values)):
+        sign = np.float32(values[at]).view(np.int32) >> 24 & 128
+        codes[at] = nearest(values[at] / scale, 3, -6, FP8_LARGEST)[1] | sign
+
+
+@numba.njit(nogil=True, cache=True, error_model="numpy")
+def _round(weights: Array, importance: Array, candidates: Array, codes: Array, scales: Array) -> Array:
+    """`candidates` are [rows, groups, count]."""
+    width, errors = weights.shape[1] // scales.shape[1], np.zeros(len(weights))
+    alike = np.ones(width, np.float32)
+    for row in range(len(weights)):
+        for group in range(scales.shape[1]):
+            start, best, least = group * width, candidates[row, group, 0], np.inf
+            own, costs = weights[row, start : start + width], importance[start : start + width]
+            for number in range(candidates.shape[2] if candidates.shape[2] > 1 else 0):
+                loss = _loss(own, costs, candidates[row, group, number])
+                if loss < least:
+                    best, least = candidates[row, group, number], loss
+            _encode(own, best, codes[row, start : start + width])
+            scales[row, group] = best
+            errors[row] += _loss(own, alike, best)
+    return errors
+
+
+def round_rows(fmt: Fp8Format, scale: float, importance: Array, weights: Array) -> tuple[Quantized, Array]:
+    """`scale` is the tensor's, if it has one. The rows are no more than a tile's."""
+    rows, candidates = len(weights), np.float32(scale)
+    if fmt.scope == "row":
+        covering = np.maximum(np.abs(weights).max(1) / np.float32(FP8_LARGEST), SMALLEST_SCALE)
+        candidates = narrowed(covering[:, None, None] * _MULTIPLES, "bfloat16")
+    elif fmt.scope == "block":
+        covering = np.maximum(np.abs(weights).max(0).reshape(-1, TILE).max(1) / FP8_LARGEST, SMALLEST_SCALE)
+        candidates = np.exp2(np.ceil(np.log2(covering)))[:, None]
+    groups = weights.shape[1] // fmt.group(weights.shape[1])
+    codes, scales = np.empty(weights.shape, np.uint8), np.empty((rows, groups), np.float32)
+    errors = _round(weights, importance, candidates * np.ones((rows, groups, 1), np.float32), codes, scales)
+    return Quantized(fmt, codes, scales, None), errors
+
+
+@numba.njit(nogil=True, cache=True, error_model="numpy")
+def _compensated(weights: Array, feedback: Array, scales: Array, levels: Array, misses: Array) -> None:
     carried = np.empty(weights.shape[1], np.float32)
     for row in range(len(weights)):
-        carried[:] = 0
+        carried[:], scale = 0, scales[row, 0]
         for column in range(weights.shape[1] - 1, -1, -1):
             wanted = weights[row, column] + carried[column]
-            level = min(max(wanted / scale, -FP8_LARGEST), FP8_LARGEST)
-            step = math.ldexp(1.0, max(math.frexp(level)[1], -5) - 4)
-            levels[row, column] = np.rint(level / step) * step
+            levels[row, column] = np.copysign(nearest(wanted / scale, 3, -6, FP8_LARGEST)[0], wanted)
             stored = levels[row, column] * scale
             misses[row, column], error = wanted - stored, weights[row, column] - stored
             for earlier in range(column):
                 carried[earlier] += error * feedback[column, earlier]
 
 
-def levels_of(weights: Tensor, feedback: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+def levels_of(weights: Tensor, feedback: Tensor | None, scales: Tensor) -> tuple[Tensor, Tensor]:
     """Each weight's level, and what that misses by."""
     if feedback is None:
-        levels = to_fp8(weights / scale).float()
-        return levels, weights - levels * scale
+        levels = to_fp8(weights / scales).float()
+        return levels, weights - levels * scales
     levels, misses = torch.empty(weights.shape), torch.empty(weights.shape)
-    given = (tensor.contiguous().numpy() for tensor in (weights, feedback))
-    _compensated(*given, np.float32(scale), levels.numpy(), misses.numpy())
+    _compensated(*(own.contiguous().numpy() for own in (weights, feedback, scales)), levels.numpy(), misses.numpy())
     return levels, misses
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,6 +27,7 @@ class BlockFormat(Format):
     """`scales` has each block's FP16 numbers and `codes` the rest of its bytes."""
 
     name: str
+    _rows_at_once = 64
 
     def __str__(self) -> str:
         return self.name
@@ -60,9 +62,18 @@ class BlockFormat(Format):
     def round_to_nearest(
         self, weight: Rows, threads: int = 1, importance: Array | None = None, amax: Callable[[], float] | None = None
     ) -> Rounded:
-        from qpipe.formats.gguf.rounding import round_to_blocks
+        from qpipe.formats.chunked import round_in_chunks
 
-        return round_to_blocks(weight, self, threads, importance)
+        costs = np.ones(weight.shape[1], np.float32) if importance is None else importance.astype(np.float32)
+        return round_in_chunks(self, weight, threads, self._rows_at_once, partial(self._round_rows, costs))
+
+    def _round_rows(self, importance: Array, floats: Array) -> tuple[Quantized, Array]:
+        from qpipe.formats.gguf.packing import pack_blocks
+        from qpipe.formats.gguf.search import round_rows, search_of
+
+        own = search_of(self.kind, True)
+        levels, fitted, errors = round_rows(floats, self.kind.group, importance, own.limits, own.tries, own.table)
+        return pack_blocks(self.kind, levels, fitted), errors
 
     def shared(self, weights: Tensor, amax: float) -> Tensor:
         if not weights.is_cpu:

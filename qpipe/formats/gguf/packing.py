@@ -6,8 +6,9 @@ import numpy as np
 
 from qpipe.checkpoint.tensors import Array
 from qpipe.formats.base import Format, Quantized
+from qpipe.formats.fp4 import Fp4Format
 from qpipe.formats.gguf import BlockFormat
-from qpipe.formats.gguf.types import BLOCK_TYPES, BlockType
+from qpipe.formats.gguf.types import BLOCK_TYPES, MXFP4, BlockType
 from qpipe.formats.integer import IntegerFormat
 
 if TYPE_CHECKING:
@@ -17,13 +18,13 @@ Values = TypeVar("Values", Array, "Tensor")  # a GPU packs its own results, so t
 SCALE, LOWEST, STEPS, OFFSET, D, M = range(6)  # a group's parameters; STEPS and OFFSET as the type stores them
 
 
-def _merged(values: Values, bits: int, width: int) -> Values:
+def merged(values: Values, bits: int, width: int) -> Values:
     """[blocks, n]: the low bits of each run of `width` values share bytes with those of the next runs, lowest first."""
     runs = (values & (2**bits - 1)).reshape(len(values), -1, 8 // bits, width)
-    merged = runs[:, :, 0] | runs[:, :, 1] << bits
+    found = runs[:, :, 0] | runs[:, :, 1] << bits
     for run in range(2, 8 // bits):
-        merged |= runs[:, :, run] << (run * bits)
-    return merged.reshape(len(values), -1)
+        found |= runs[:, :, run] << (run * bits)
+    return found.reshape(len(values), -1)
 
 
 def _six_bit_pairs(scales: Values, offsets: Values) -> list[Values]:
@@ -35,28 +36,31 @@ def fields_of(kind: BlockType, codes: Values, scales: Values, offsets: Values) -
     """Each block's bytes but for D and M. All is uint8 with a row for each block."""
     match kind.name:
         case "q2_k":
-            return [scales | offsets << 4, _merged(codes, 2, 32)]
+            return [scales | offsets << 4, merged(codes, 2, 32)]
         case "q3_k":
             raised = scales + 32
             return [
-                _merged(codes >> 2, 1, 32),
-                _merged(codes, 2, 32),
-                _merged(raised, 4, 8),
-                _merged(raised >> 4, 2, 4),
+                merged(codes >> 2, 1, 32),
+                merged(codes, 2, 32),
+                merged(raised, 4, 8),
+                merged(raised >> 4, 2, 4),
             ]
         case "q4_k" | "q5_k":
             fields: list[Values] = _six_bit_pairs(scales, offsets)
             if kind.bits == 5:
-                fields.append(_merged(codes >> 4, 1, 32))
-            fields.append(_merged(codes, 4, 32))
+                fields.append(merged(codes >> 4, 1, 32))
+            fields.append(merged(codes, 4, 32))
             return fields
         case "q6_k":
-            return [_merged(codes, 4, 64), _merged(codes >> 4, 2, 32), scales]
+            return [merged(codes, 4, 64), merged(codes >> 4, 2, 32), scales]
+        case "iq4_xs":
+            raised = scales + 32
+            return [merged(raised >> 4, 2, 1), merged(raised, 4, 1), merged(codes, 4, 16)]
         case "q5_0" | "q5_1":
-            return [_merged(codes >> 4, 1, 1), _merged(codes, 4, 16)]
+            return [merged(codes >> 4, 1, 1), merged(codes, 4, 16)]
         case "q8_0":
             return [codes - 127]
-    return [_merged(codes, 4, 16)]
+    return [merged(codes, 4, 16)]
 
 
 def halves_of(kind: BlockType, fitted: Values) -> Values:
@@ -77,6 +81,8 @@ def pack_blocks(kind: BlockType, codes: Array, fitted: Array) -> Quantized:
 
 def holding_type(fmt: Format, inputs: int) -> BlockType | None:
     """The type that stores a format with no change of any value."""
+    if isinstance(fmt, Fp4Format):
+        return None if fmt.has_global_scale else MXFP4
     if not isinstance(fmt, IntegerFormat):
         return fmt.kind if isinstance(fmt, BlockFormat) else None
     is_held = fmt.symmetric and fmt.bits in (4, 8) and fmt.group(inputs) % 32 == 0
@@ -88,8 +94,11 @@ def block_rows(weight: Quantized, rows: Array | slice) -> Array:
     kind = holding_type(weight.format, weight.shape[1])
     assert kind is not None
     codes, halves = weight.codes[rows], weight.scales[rows]
+    if isinstance(weight.format, Fp4Format):
+        nibbles = merged(np.stack([codes, codes >> 4], 2).reshape(halves.size, -1), 4, 16)
+        return np.concatenate([halves.reshape(-1, 1), nibbles], 1).reshape(len(codes), -1)
     if isinstance(weight.format, IntegerFormat):
         halves = halves.repeat(weight.shape[1] // 32 // halves.shape[1], axis=1)
         levels = weight.format.unpack(codes).view(np.uint8)
-        codes = levels if kind.bits == 8 else _merged(levels + np.uint8(8), 4, 16)
+        codes = levels if kind.bits == 8 else merged(levels + np.uint8(8), 4, 16)
     return kind.assemble(codes, halves)

@@ -186,8 +186,8 @@ def code(
 
 
 @numba.njit(nogil=True, cache=True, error_model="numpy", fastmath={"reassoc", "nnan", "ninf", "nsz"})
-def _nearest(row: Array, fitted: Array, span: np.float32, table: Array, codes: Array) -> tuple[float, float]:
-    """Fills in a row's codes, and returns its squared error and squared size."""
+def _nearest(row: Array, fitted: Array, span: np.float32, table: Array, codes: Array) -> float:
+    """Fills in a row's codes, and returns its squared error."""
     scales, lows, group = np.empty_like(row), np.empty_like(row), np.uint64(len(row) // len(fitted))
     for number in range(len(fitted)):
         scale, low, start = fitted[number, SCALE], fitted[number, LOWEST], np.uint64(number) * group
@@ -202,21 +202,21 @@ def _nearest(row: Array, fitted: Array, span: np.float32, table: Array, codes: A
         for column in range(len(row)):
             codes[column] += above[column] > middle
             levels[column] = upper if above[column] > middle else levels[column]
-    error = size = 0.0
+    error = 0.0
     for column in range(len(row)):
-        miss, value = np.float64(row[column] - levels[column] * scales[column]), np.float64(row[column])
-        error, size = error + miss * miss, size + value * value
-    return error, size
+        miss = np.float64(row[column] - levels[column] * scales[column])
+        error += miss * miss
+    return error
 
 
 @numba.njit(nogil=True, cache=True, error_model="numpy")
 def round_rows(
     weights: Array, group: int, importance: Array, limits: Array, tries: Array, table: Array
 ) -> tuple[Array, Array, Array]:
-    """With no feedback: the codes, every group's parameters, and each row's squared error and squared size."""
+    """With no feedback: the codes, every group's parameters, and each row's squared error."""
     rows, inputs = weights.shape
     codes, fitted = np.empty((rows, inputs), np.uint8), np.zeros((rows, inputs // group, 6), np.float32)
-    sums, nothing = np.zeros((rows, 2)), np.empty((0, 0), np.float32)
+    errors, nothing = np.zeros(rows), np.empty((0, 0), np.float32)
     own, chosen, span = np.empty((rows, group), np.float32), np.empty((rows, 6), np.float32), limits[1] - limits[0]
     super_scales(weights, group, limits, fitted)
     for number in range(inputs // group):
@@ -230,5 +230,5 @@ def round_rows(
             for parameter in range(4):
                 fitted[row, number, parameter] = chosen[row, parameter]
     for row in range(rows):
-        sums[row, 0], sums[row, 1] = _nearest(weights[row], fitted[row], span, table, codes[row])
-    return codes, fitted, sums
+        errors[row] = _nearest(weights[row], fitted[row], span, table, codes[row])
+    return codes, fitted, errors

@@ -22,6 +22,7 @@ class BlockType:
     narrow: str | None = None  # the type for rows that are no multiple of a k-quant's 256 values
     halves_last: bool = False  # where D and M are in the block
     table: tuple[int, ...] = ()  # levels that are not evenly spaced
+    has_codebook: bool = False  # see `codebooks`
 
     @property
     def values(self) -> int:
@@ -46,8 +47,12 @@ _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 BLOCK_TYPES = {
     kind.name: kind
     for kind in (
+        BlockType("iq2_s", 2, 82, -43, 16, (0, 15), "iq4_nl", has_codebook=True),
         BlockType("q2_k", 2, 84, 0, 16, (0, 15), "q4_0", halves_last=True),
+        BlockType("iq3_xxs", 3, 98, -62, 32, (0, 15), "iq4_nl", has_codebook=True),
+        BlockType("iq3_s", 3, 110, -15, 32, (0, 15), "iq4_nl", has_codebook=True),
         BlockType("q3_k", 3, 110, -4, 16, (-32, 31), "q4_0", halves_last=True),
+        BlockType("iq4_xs", 4, 136, -127, 32, (-32, 31), "iq4_nl", table=_NONLINEAR),
         BlockType("q4_0", 4, 18, -8),
         BlockType("iq4_nl", 4, 18, -127, table=_NONLINEAR),
         BlockType("q4_k", 4, 144, 0, 32, (0, 63), "q5_0"),
@@ -59,6 +64,7 @@ BLOCK_TYPES = {
         BlockType("q8_0", 8, 34, -127),
     )
 }
+MXFP4 = BlockType("mxfp4", 4, 17, -6)  # which holds `Fp4Format`'s codes and scales
 
 
 def fitting(name: str, inputs: int) -> BlockType | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from qpipe.checkpoint.tensors import Array, Rows
-from qpipe.formats.base import Format, Quantized, Rounded, record_of
+from qpipe.formats.base import Format, InputRounding, Quantized, Rounded, record_of
 from qpipe.support.files import Json
 
 if TYPE_CHECKING:
@@ -25,10 +25,15 @@ class IntegerFormat(Format):
     bits: int
     symmetric: bool  # codes in two's complement, and no zero point
     group_size: int = PER_ROW
+    rounds_inputs: bool = False
 
     def __str__(self) -> str:
         groups = "per row" if self.group_size == PER_ROW else f"g{self.group_size}"
         return f"int{self.bits} {'sym' if self.symmetric else 'asym'} {groups}"
+
+    @property
+    def input_rounding(self) -> InputRounding | None:
+        return "token" if self.rounds_inputs else None
 
     @property
     def held_bits(self) -> int:
@@ -49,7 +54,7 @@ class IntegerFormat(Format):
         return shape[0] * (shape[1] * self.bits + self.groups(shape[1]) * bits_a_group) // 8
 
     def record(self) -> Json:
-        return record_of(self.bits, self.symmetric, self.group_size)
+        return record_of(self.bits, self.symmetric, self.group_size, rounds_inputs=self.rounds_inputs)
 
     def inputs_of(self, weight: Quantized) -> int:
         return weight.codes.shape[1] * 8 // self.held_bits

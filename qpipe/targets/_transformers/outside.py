@@ -8,7 +8,7 @@ from typing import Any
 
 from qpipe.config.schema import STAGES, Settings
 from qpipe.errors import Findings
-from qpipe.formats import Format, IntegerFormat
+from qpipe.formats import Format, Fp4Format, IntegerFormat
 from qpipe.model import survey
 from qpipe.model.info import ModelInfo
 from qpipe.support.gpu import Gpu, find_gpu
@@ -32,15 +32,17 @@ class Form:
 
 def form_of(info: ModelInfo, formats: dict[str, Format], is_w8a8: bool, has_budget: bool = False) -> Form:
     integers = [fmt for fmt in formats.values() if isinstance(fmt, IntegerFormat)]
+    is_w8a8 |= any(fmt.rounds_inputs for fmt in integers)
+    is_packed = any(isinstance(fmt, Fp4Format) for fmt in formats.values()) or (bool(integers) and not is_w8a8)
     experts = {own.name in formats for own in info.linears if own.expert is not None}
     return Form(
         symmetric=all(fmt.symmetric for fmt in integers),
-        packed=bool(integers) and not is_w8a8,
+        packed=is_packed,
         is_w8a8=is_w8a8,
         has_experts=True in experts,
         has_float_experts=False in experts,
         is_mixed=has_budget or len(set(formats.values())) > 1,
-        is_fp8=bool(formats) and not integers,
+        is_fp8=bool(formats) and not (integers or is_packed),
         has_odd_outputs=any(own.shape[0] % 16 for own in info.linears if own.name in formats),
     )
 

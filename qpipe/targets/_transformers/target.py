@@ -61,7 +61,7 @@ class TransformersTarget(Target):
     def verify(self, trial: Trial) -> Outcome:
         from qpipe.targets._transformers.verification import verify_build
 
-        return verify_build(trial, self.loader)
+        return verify_build(trial, self.loader, self.kv_cache)
 
     def benchmark(self, build: Path, settings: BenchmarkSettings, threads: int, trusted: bool = False) -> Json:
         from qpipe.targets._transformers.timing import time_build

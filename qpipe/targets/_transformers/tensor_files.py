@@ -45,9 +45,9 @@ def _size(layout: Layout) -> int:
     return sum(dtype.itemsize * math.prod(shape) for dtype, shape in layout.values())
 
 
-def write_file(path: Path, groups: list[Group], layouts: list[Layout] | None = None) -> None:
+def write_file(path: Path, groups: list[Group], layouts: list[Layout] | None = None, label: str = "pt") -> None:
     merged = {name: entry for layout in layouts or _layouts(groups) for name, entry in layout.items()}
-    header: Json = {"__metadata__": {"format": "pt"}}
+    header: Json = {"__metadata__": {"format": label}}
     end = 0
     for name, (dtype, shape) in sorted(merged.items(), key=lambda item: -item[1][0].itemsize):  # so all are aligned
         start, end = end, end + dtype.itemsize * math.prod(shape)
@@ -64,7 +64,7 @@ def write_file(path: Path, groups: list[Group], layouts: list[Layout] | None = N
                 file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
-def write_shards(folder: Path, groups: list[Group], saved: Callable[[Path], None]) -> None:
+def write_shards(folder: Path, groups: list[Group], saved: Callable[[Path], None], label: str = "pt") -> None:
     """model.safetensors, or shards and their index."""
     layouts, starts, used = _layouts(groups), [0], 0
     for number, layout in enumerate(layouts):
@@ -74,7 +74,7 @@ def write_shards(folder: Path, groups: list[Group], saved: Callable[[Path], None
     index: dict[str, str] = {}
     for number, part in enumerate(map(slice, starts, [*starts[1:], None]), 1):
         name = f"model-{number:05}-of-{len(starts):05}.safetensors" if len(starts) > 1 else "model.safetensors"
-        write_file(folder / name, groups[part], layouts[part])
+        write_file(folder / name, groups[part], layouts[part], label)
         saved(folder / name)
         index |= {key: name for layout in layouts[part] for key in layout}
     if len(starts) > 1:

@@ -1,6 +1,7 @@
 """The fidelity gate in torch: qpipe's runtime in float32, then the outside loader in the type that it runs in."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,21 +14,21 @@ from qpipe.checkpoint.tensors import Array
 from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.errors import some_of
 from qpipe.evaluate.reference import Streamed
-from qpipe.evaluate.scores import deviation, divergence, log_probabilities, usual_upset
+from qpipe.evaluate.scores import Scores, deviation, divergence, log_probabilities, usual_upset
 from qpipe.model import survey
 from qpipe.runtime.greedy import greedy_tokens
 from qpipe.runtime.loading import from_quantized
 from qpipe.runtime.stored import StoredModel
 from qpipe.support.files import Json
 from qpipe.support.progress import track
+from qpipe.targets._transformers import static_scales
 from qpipe.targets._transformers.outside import WIDENED_UP_TO, Loader, form_of, torch_device
-from qpipe.targets._transformers.writer import dtype_of
 from qpipe.targets.trial import SAMPLE_PROMPT, Check, Outcome, Trial, failing_as
 
 if TYPE_CHECKING:
     from qpipe.targets._transformers.image_prompt import ImagePrompt
 
-IMAGE_CHECK = "image prompt"
+IMAGE_CHECK, WITH_KV_CACHE = "image prompt", "with the FP8 KV cache, emulated"
 MAX_DEVIATION = 0.001
 NOISE_MULTIPLE, LEAST_LIMIT, TIE_SLACK, NEW_TOKENS = 4, 1e-4, 0.02, 12
 
@@ -59,18 +60,20 @@ def agreement(expected: Array, actual: Array, has_routers: bool = False, limit: 
 
 
 @torch.compiler.set_stance("force_eager")  # GPTQModel would compile its layers, which takes minutes and a compiler
-def verify_build(trial: Trial, loader: Loader) -> Outcome:
+def verify_build(trial: Trial, loader: Loader, kv_cache: str | None) -> Outcome:
     info, formats = trial.model.info, {name: trial.model.format(name) for name in trial.model.layers}
     form = form_of(info, formats, trial.model.quantizes_activations)
     device, unused = torch_device(trial.device), loader.why_unused(info, form)
     checks, where = [tokenizer_check(trial)], "GPU" if device == "cuda" else "CPU"
     facts: Json = {"device": where.lower(), "ran_on_target_device": where.lower() == trial.device}
     facts["scored_in"] = own_name = "qpipe's torch runtime"
-    notes = list[str]()
+    notes, other_kl = list[str](), dict[str, float]()
     sees = trial.model.source.tensor_map.towers and trial.model.source.hashes.keys() & PROCESSOR_FILES
     picture = _image_prompt(trial, notes) if sees else None
     with failing_as("logits", checks, Exception):
         noise, noisy_picture = _in_own_runtime(trial, device, checks, None if unused else loader, picture)
+        if kv_cache:
+            noise, other_kl[WITH_KV_CACHE] = _with_kv_cache(trial, kv_cache, checks)
         with failing_as("generation" if unused else "outside loader", checks, Exception):
             dtype = _dtype(trial, device, None if unused else loader)
             model = (
@@ -90,7 +93,25 @@ def verify_build(trial: Trial, loader: Loader) -> Outcome:
             del model
             checks.append(_judged(trial, device, prompt, new, noise))
             facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(new)}
-    return Outcome(f"{own_name if unused else loader.name(info)} on {where}", checks, facts, notes)
+    return Outcome(f"{own_name if unused else loader.name(info)} on {where}", checks, facts, notes, other_kl=other_kl)
+
+
+def _with_kv_cache(trial: Trial, kv_cache: str, checks: list[Check]) -> tuple[Array, float]:
+    """The first sample's logits and the KL, with the files' own scales."""
+    model, stored, scores = trial.model, StoredModel(str(trial.build), "", {}), Scores()
+    tensors = stored.tensors(None, stored.settings(), True)
+
+    def scale(index: int, part: str) -> float:
+        return float(tensors[f"{static_scales.attention_of(model, index)}.{part}_scale"])
+
+    places = [(index, part) for index in range(len(model.info.blocks)) for part in "kv"]
+    agree = all(scale(*place) == static_scales.kv_scale(model, *place, kv_cache) for place in places)
+    checks.append(Check("KV scales", agree, f"{'all' if agree else 'not all'} {len(places)} are the measured ones"))
+    hooks = static_scales.rounding_hooks(model, partial(static_scales.input_scale, model), kv_cache, scale)
+    reference = Streamed(model.source, model.floats, hooks).run(trial.tokens, "verify: KV cache")
+    for sample in reversed(range(len(trial.tokens))):
+        scores.add(trial.tokens[sample], trial.source(sample), logits := reference.logits(sample))
+    return logits, scores.kl
 
 
 def _image_prompt(trial: Trial, notes: list[str]) -> "ImagePrompt | None":
@@ -107,14 +128,14 @@ def _image_prompt(trial: Trial, notes: list[str]) -> "ImagePrompt | None":
 def _dtype(trial: Trial, device: str, loader: Loader | None) -> torch.dtype:
     if device == "cpu" and (loader is None or (loader.in_float32 and trial.model.info.parameters < WIDENED_UP_TO)):
         return torch.float32
-    return torch.bfloat16 if device == "cpu" or dtype_of(trial.model.source) == "bfloat16" else torch.float16
+    return torch.bfloat16 if device == "cpu" or trial.model.source.tensor_map.dtype == "bfloat16" else torch.float16
 
 
 def _in_own_runtime(
     trial: Trial, device: str, checks: list[Check], loader: Loader | None, picture: "ImagePrompt | None"
 ) -> tuple[Array, Array | None]:
     """Scores every sample. Returns the first one's logits, and the picture's, with the last runtime's rounding."""
-    sample, rounds = trial.tokens[0], trial.model.quantizes_activations or trial.model.has_ranges
+    sample, rounds = trial.tokens[0], trial.model.rounds_inputs
     model = _loaded(trial, device=device, dtype=torch.float32, round_activations=False)
     checks.append(agreement(trial.expected, logits_of(model, sample), trial.model.info.has_routers))
     if trial.model.info.has_routers:

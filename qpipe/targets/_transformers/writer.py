@@ -1,6 +1,5 @@
 """A model folder with the source's names, whose quantized layers a format packs."""
 
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,15 +18,6 @@ from qpipe.support.files import Json, read_json, write_json
 from qpipe.targets._transformers.tensor_files import Group, write_shards
 
 Pack = Callable[[Linear, Quantized], dict[str, Array]]
-_DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
-
-
-def dtype_of(source: SourceModel) -> str:
-    """The type of most of the source's float weights."""
-    sizes = Counter[str]()
-    for info in map(source.tensor_map.info, source.tensor_map.used):
-        sizes[_DTYPES.get(info.dtype, "float16")] += 0 if info.encoding else info.size
-    return sizes.most_common(1)[0][0]
 
 
 def float_layers(model: QuantizedModel) -> list[Linear]:
@@ -50,7 +40,7 @@ def mtp_prefixes(model: QuantizedModel) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def _float(model: QuantizedModel, name: str, key: str) -> dict[str, Array]:
+def float_tensor(model: QuantizedModel, name: str, key: str) -> dict[str, Array]:
     """As the family's class holds it."""
     source, values = model.source, model.stored(name)
     if values is None and source.tensor_map.is_computed(name):
@@ -75,14 +65,18 @@ def write_folder(
             groups.append(Group(linear.name, partial(_packed, model, linear, pack), kind))
         else:
             prefix, _, key = name.rpartition(".")
-            groups.append(Group(prefix, partial(_float, model, name, key), name))
+            groups.append(Group(prefix, partial(float_tensor, model, name, key), name))
     write_shards(folder, [*groups, *more], saved)
+    write_side_files(source, folder, {"quantization_config": settings} if settings else {})
+
+
+def write_side_files(source: SourceModel, folder: Path, more_config: Json) -> None:
     copy_side_files(source.side_files, folder)
     if source.info.spec is None:
         copy_files(
             (own for own in source.hashes if own in PROCESSOR_FILES or own.endswith(".py")), source.side_files, folder
         )
-    write_json(folder / "config.json", _config(source) | ({"quantization_config": settings} if settings else {}))
+    write_json(folder / "config.json", _config(source) | more_config)
 
 
 def copy_side_files(side_files: Path, folder: Path) -> None:
@@ -120,4 +114,4 @@ def _config(source: SourceModel) -> Json:
     keeps_code = source.info.spec is None and source.described.runs_own_code
     config = {key: value for key, value in config.items() if key != "auto_map" or keeps_code}
     keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]
-    return config | dict.fromkeys(keys, dtype_of(source))
+    return config | dict.fromkeys(keys, source.tensor_map.dtype)

@@ -34,6 +34,8 @@ class Awq(TransformersTarget):
         if quant.bits not in (4, None) or quant.kv_cache:
             fix = "use quant=int4_asym, or another target."
             findings.refuse("AWQ's format holds 4-bit weights and nothing else.", fix)
+        if quant.fp4:
+            findings.refuse("AWQ's format holds integers.", "use quant=int4_asym, or set target=compressed_tensors.")
         if info and formats is not None:
             accepts.check_fused(info, formats, quant, findings)
             accepts.check_widths(info, formats, self.layout.multiples, "AWQ", findings)

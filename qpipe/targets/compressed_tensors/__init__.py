@@ -1,4 +1,4 @@
-"""compressed-tensors checkpoints: packed integer weights, W8A8 and FP8."""
+"""compressed-tensors checkpoints: packed integer weights, W8A8, FP8 and FP4."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -51,9 +51,11 @@ class CompressedTensors(TransformersTarget):
         accepts.check_recipe(quant, "compressed-tensors", findings)
         if quant.bits in (2, 3) and not quant.block:
             findings.refuse(f"vLLM runs compressed-tensors at 4 and 8 bits, not {quant.bits}.", "set target=gptq.")
-        if quant.kv_cache:
-            cause = "qpipe writes scales for a KV cache only for target=tensorrt_llm."
-            findings.refuse(cause, "remove quant.kv_cache.")
+        if quant.kv_cache == "int8":
+            findings.refuse("vLLM reads scales for an FP8 KV cache only.", "set quant.kv_cache=fp8.")
+        if quant.kv_cache and info and not info.spec:
+            cause = f"the KV cache is measured only in the families that `qpipe list` maps, and not in {info.family}."
+            findings.refuse(cause, "remove quant.kv_cache; vLLM then takes scales of 1.")
         if quant.ratio != 1:
             cause = "quant.ratio can give layers that vLLM fuses different precisions."
             findings.refuse(cause, "set quant.bits_per_weight.")
@@ -63,14 +65,14 @@ class CompressedTensors(TransformersTarget):
             )
         if info and formats is not None:
             accepts.check_fused(info, formats, quant, findings)
-            if not (quant.activation_bits or quant.fp8):
+            if not (quant.activation_bits or quant.fp8 or quant.dynamic or quant.fp4):
                 accepts.note_marlin(info, formats, False, findings)
             self.loader.note(info, formats, request.settings, findings)
 
     def export(self, model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
         from qpipe.targets.compressed_tensors.writer import write_build
 
-        write_build(model, folder, saved)
+        write_build(model, folder, self.kv_cache, saved)
 
 
 TARGET = CompressedTensors

@@ -7,7 +7,7 @@ from pathlib import Path
 from qpipe.checkpoint.source import Source
 from qpipe.config.schema import QuantSettings, Settings
 from qpipe.errors import Findings, Problem, some_of
-from qpipe.formats import BlockFormat, Format, IntegerFormat
+from qpipe.formats import BlockFormat, Format, IntegerFormat, block_format
 from qpipe.formats.gguf.packing import holding_type
 from qpipe.formats.gguf.types import fitting
 from qpipe.model.info import FLOAT_ROLES, ModelInfo
@@ -23,13 +23,16 @@ from qpipe.targets.gguf.vision import PROJECTORS, projector_of
 from qpipe.targets.gguf.vocabulary import splitting_of
 
 DEVICES = ("cpu", "gpu")
-_BUDGET_TYPES = ("q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "q8_0")
+_BUDGET_TYPES = ("iq2_s", "q2_k", "iq3_xxs", "iq3_s", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0")
 _USE_BLOCKS = "use a recipe of GGUF's own, such as quant=q4_k_m or quant=q8_0"
 
 
 def check_recipe(quant: QuantSettings, device: str, findings: Findings) -> None:
     check_device(device, DEVICES, findings)
     refuse_gpu_recipes(quant, "GGUF", findings)
+    if quant.fp4 == "nvfp4":
+        cause = "qpipe writes no NVFP4 for GGUF, whose blocks have no place for the global scale."
+        findings.refuse(cause, "use quant=mxfp4, or quant=iq4_xs for less error at that size.")
     if quant.activation_bits:
         findings.refuse("GGUF has no place for the ranges of activations.", "use quant=q8_0.")
     elif quant.bits and not (quant.block or quant.symmetric or quant.has_budget):
@@ -68,7 +71,7 @@ def check_model(info: ModelInfo, findings: Findings) -> None:
 
 def check_formats(info: ModelInfo, formats: dict[str, Format], settings: Settings, findings: Findings) -> None:
     quant, shapes = settings.quant, {own.name: own.shape for own in info.linears}
-    if quant.fp8 or (quant.bits in (2, 3) and not quant.block):  # `check_recipe` has refused it
+    if quant.fp8 or quant.fp4 == "nvfp4" or (quant.bits in (2, 3) and not quant.block):  # `check_recipe` has refused it
         return
     if not formats and info.has_routers and "verify" in settings.stages and settings.verify.max_kl is None:
         findings.note(
@@ -98,6 +101,11 @@ def check_formats(info: ModelInfo, formats: dict[str, Format], settings: Setting
     if mixed := [entry.name for entry in listed if len(set(map(formats.get, entry.layers))) > 1]:
         cause = f"GGUF keeps a block's experts in one tensor, and quant.ignored has only some of {some_of(mixed)}."
         findings.refuse(cause, "list all the experts of such a layer, or none.")
+    if quant.fp4 and (
+        scaled := [own.layers[0] for own in listed if own.gains is not None and own.layers[0] in formats]
+    ):
+        cause = f"llama.cpp needs a multiplier inside {some_of(scaled, 2)}, and MXFP4's scales cannot hold it."
+        findings.refuse(cause, "use quant=iq4_xs.")
     if limit := units.parse_size(settings.target.split_size or ""):
         sizes = [(_size_of(entry, formats.get(entry.layers[0])), entry.name) for entry in listed]
         if (largest := max(sizes))[0] + 1024 > limit:
@@ -156,12 +164,14 @@ class GgufLayout(Layout):
     def runs_of_inputs(self, info: ModelInfo) -> dict[str, int]:
         return {layer: 32 for own in _entries_if_taken(info) if own.columns is not None for layer in own.layers}
 
-    def candidates(self, inputs: int, quant: QuantSettings) -> tuple[Format, ...]:
-        return tuple(dict.fromkeys(BlockFormat(kind.name) for name in _BUDGET_TYPES if (kind := fitting(name, inputs))))
+    def candidates(self, inputs: int, quant: QuantSettings, dtype: str) -> tuple[Format, ...]:
+        if quant.fp4:
+            return super().candidates(inputs, quant, dtype)
+        return tuple(dict.fromkeys(block_format(own.name) for name in _BUDGET_TYPES if (own := fitting(name, inputs))))
 
     def nbytes(self, fmt: Format, shape: tuple[int, ...]) -> int:
         kind = holding_type(fmt, shape[1])
-        return (BlockFormat(kind.name) if kind else fmt).nbytes(shape)
+        return shape[0] * shape[1] // kind.values * kind.size if kind else fmt.nbytes(shape)
 
     def other_bytes(self, info: ModelInfo, side_files: list[Path]) -> int:
         """The vocabulary and the merges; what is in F32 though the source's is not; a second copy of a tied head."""

@@ -12,28 +12,34 @@ from qpipe.model.mapped.spec import ModelSpec
 from qpipe.support.files import Json, read_json
 from qpipe.targets.gguf.architectures import architecture_of, exact_length, window_period
 
-# By the coarsest type in the blocks. A second number is for the medium mix, which has q6_k there too.
+# By the coarsest type in the blocks, but iq3_xxs's mix has iq2_s too. The mix is then told by the last type listed.
 _FILE_TYPES = {
-    "Q2_K": (10,),
-    "Q3_K": (12,),
-    "Q4_0": (2,),
-    "IQ4_NL": (25,),
-    "Q4_K": (14, 15),
-    "Q4_1": (3,),
-    "Q5_0": (8,),
-    "Q5_K": (16, 17),
-    "Q5_1": (9,),
-    "Q6_K": (18,),
-    "Q8_0": (7,),
-    "BF16": (32,),
-    "F16": (1,),
-    "F32": (0,),
+    "Q2_K": {"": 10},
+    "IQ3_XXS": {"": 23},
+    "IQ2_S": {"": 29},
+    "IQ3_S": {"": 26, "Q4_K": 27},
+    "Q3_K": {"": 11, "Q5_K": 13, "Q4_K": 12},
+    "MXFP4": {"": 38},
+    "IQ4_XS": {"": 30},
+    "Q4_0": {"": 2},
+    "IQ4_NL": {"": 25},
+    "Q4_K": {"": 14, "Q6_K": 15},
+    "Q4_1": {"": 3},
+    "Q5_0": {"": 8},
+    "Q5_K": {"": 16, "Q6_K": 17},
+    "Q5_1": {"": 9},
+    "Q6_K": {"": 18},
+    "Q8_0": {"": 7},
+    "BF16": {"": 32},
+    "F16": {"": 1},
+    "F32": {"": 0},
 }
 
 
 def file_type(types: Collection[str]) -> int:
     """Only a label: readers go by each tensor's own type."""
-    return next(numbers for name, numbers in _FILE_TYPES.items() if name in types)[-("Q6_K" in types)]
+    mixes = next(own for name, own in _FILE_TYPES.items() if name in types)
+    return next(number for name, number in reversed(mixes.items()) if name in types or not name)
 
 
 def sampling_keys(side_files: Path) -> Json:

@@ -33,7 +33,7 @@ class Gptq(TransformersTarget):
         check_device(self.settings.device, accepts.DEVICES, findings)
         accepts.check_recipe(quant, "GPTQ", findings)
         accepts.refuse_mixing(quant, "GPTQ", findings)
-        if quant.activation_bits or quant.has_ranges:
+        if quant.activation_bits or quant.has_ranges or quant.dynamic or quant.fp4:
             fix = "set target=compressed_tensors or tensorrt_llm."
             findings.refuse("GPTQ holds integer weights and nothing else.", fix)
         if not info or formats is None:

@@ -29,6 +29,10 @@ def check_recipe(quant: QuantSettings, device: str, info: ModelInfo | None, find
         findings.refuse("NNCF's calibrated algorithms cannot follow tokens through experts.", "remove quant.method.")
     if info and not info.spec and quant.method == "nncf":
         findings.refuse(f"quant.method=nncf needs a mapping, and {info.family} has none.", "remove quant.method.")
+    if quant.fp4 and quant.method == "nncf":
+        findings.refuse("quant.method=nncf is for integer recipes.", "remove quant.method.")
+    if quant.fp4 and device == "npu":
+        findings.refuse("OpenVINO documents no 4-bit floats on NPUs.", "use quant=int4_sym.")
     if quant.block:
         findings.refuse(f"quant={quant.name} has GGUF's block types.", "set target=gguf, or use quant=int4_sym.")
     size = quant.group_size

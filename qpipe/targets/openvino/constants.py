@@ -12,7 +12,7 @@ from openvino.op import Constant
 from openvino.utils.postponed_constant import make_postponed_constant
 
 from qpipe.checkpoint.tensors import Array
-from qpipe.formats import Quantized
+from qpipe.formats import Fp4Format, Quantized
 from qpipe.formats.integer import as_integers, pack_nibbles
 
 Node = Any  # a node, or one of its outputs
@@ -139,6 +139,8 @@ def _packed(values: Array, shape: list[int], kind: Any) -> Array:
 
 
 def _dequantized(weight: Quantized, stack: list[int], constant: Callable[[Part, list[int], Any, str], Node]) -> Node:
+    if isinstance(weight.format, Fp4Format):
+        return _from_fp4(weight, stack, constant)
     (outputs, inputs), fmt, groups = weight.shape, as_integers(weight.format), weight.scales.shape[1]
     leading = [*stack, outputs] if groups == 1 else [*stack, outputs, groups]
     code_type, scale_type = CODE_TYPES[fmt.bits, fmt.symmetric], _FLOAT_TYPES[weight.scales.dtype.name]
@@ -150,3 +152,15 @@ def _dequantized(weight: Quantized, stack: list[int], constant: Callable[[Part, 
     if groups > 1:
         node = ops.reshape(node, ints([*stack, outputs, inputs]), False)
     return node if scale_type == ov.Type.f32 else ops.convert(node, ov.Type.f32)
+
+
+def _from_fp4(weight: Quantized, stack: list[int], constant: Callable[[Part, list[int], Any, str], Node]) -> Node:
+    (outputs, inputs), groups = weight.shape, weight.scales.shape[1]
+    leading, scale_type = [*stack, outputs, groups], ov.Type.f8e8m0 if weight.zeros is None else ov.Type.f8e4m3
+    codes = ops.convert(constant(attrgetter("codes"), [*leading, inputs // groups], ov.Type.f4e2m1, ""), ov.Type.f32)
+    scales = ops.convert(constant(attrgetter("scales"), [*leading, 1], scale_type, "/scale"), ov.Type.f32)
+    if weight.zeros is not None:
+        scales = ops.multiply(
+            scales, constant(lambda own: own.zeros[0], [*stack, 1, 1, 1], ov.Type.f32, "/global_scale")
+        )
+    return ops.reshape(ops.multiply(codes, scales), ints([*stack, outputs, inputs]), False)

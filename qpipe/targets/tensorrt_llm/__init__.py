@@ -20,7 +20,9 @@ class TensorRtLayout(TransformersLayout):
 
     def nbytes(self, fmt: Format, shape: tuple[int, ...]) -> int:
         """Scales are float32."""
-        return fmt.nbytes(shape) + (2 * shape[0] * fmt.groups(shape[1]) if isinstance(fmt, IntegerFormat) else 4)
+        if isinstance(fmt, IntegerFormat):
+            return fmt.nbytes(shape) + 2 * shape[0] * fmt.groups(shape[1])
+        return fmt.nbytes(shape) + (2 * shape[0] if fmt.input_rounding == "token" else 4)
 
 
 class TensorRtLlm(TransformersTarget):

@@ -11,7 +11,7 @@ from qpipe.model.mapped.spec import ModelSpec
 from qpipe.targets._transformers import accepts
 from qpipe.targets.tensorrt_llm.classes import CLASSIC, ONLY_IN_VLLM, UNIFIED, misfits
 
-OLDEST, FIRST_WITH_FP8 = 80, 89
+OLDEST, FIRST_WITH_FP8, FIRST_WITH_FP4 = 80, 89, 100
 AWQ_GROUPS = (64, 128)
 _ARCHITECTURES = {
     70: ("v100",),
@@ -30,7 +30,7 @@ def check_recipe(quant: QuantSettings, device: str, findings: Findings) -> None:
     _check_device(device, quant, findings)
     if not (quant.fp8 or (quant.bits == 4 and quant.symmetric)) or quant.block:
         cause = f"TensorRT-LLM builds hold FP8 or symmetric 4-bit weights, which quant={quant.name} is not."
-        findings.refuse(cause, "use quant=fp8, quant=int4_sym or quant=int4_awq.")
+        findings.refuse(cause, "use quant=fp8, fp8_dynamic, nvfp4, int4_sym or int4_awq.")
     else:
         accepts.check_recipe(quant, "TensorRT-LLM", findings)
         accepts.refuse_mixing(quant, "TensorRT-LLM", findings)
@@ -55,12 +55,23 @@ def _check_device(device: str, quant: QuantSettings, findings: Findings) -> None
     elif number < FIRST_WITH_FP8 and (quant.fp8 or quant.kv_cache == "fp8"):
         cause = f"target.device={device} (sm_{number}) has no FP8, which came with sm_{FIRST_WITH_FP8}."
         findings.refuse(cause, "use quant=int4_awq with no FP8 KV cache, or a device such as l40s or h100.")
+    elif number < FIRST_WITH_FP4 and quant.fp4 and quant.dynamic:
+        cause = f"target.device={device} (sm_{number}) has no 4-bit products, which came with sm_{FIRST_WITH_FP4}."
+        findings.refuse(cause, "use quant=nvfp4a16 or quant=int4_awq, or a device such as b200 or rtx5090.")
 
 
 def check_formats(info: ModelInfo, formats: dict[str, Format], settings: Settings, findings: Findings) -> None:
     spec = info.mapped
     accepts.check_fused(info, formats, settings.quant, findings)
     (_check_classic if settings.target.layout == "classic" else _check_unified)(spec, settings, findings)
+    if len(set(formats.values())) > 1 and settings.quant.fp8:
+        cause = "a TensorRT-LLM build has one format, and not all these layers fill tiles of 128 x 128."
+        findings.refuse(cause, "use quant=fp8_dynamic, or set target=compressed_tensors.")
+    if settings.quant.fp4 == "mxfp4" and any(own.expert is None for own in info.linears if own.name in formats):
+        findings.note(
+            "WARNING: TensorRT-LLM is known to run MXFP4 with float inputs in experts only, and vLLM takes none in this "
+            "layout. Use quant=nvfp4a16, or list the other layers in quant.ignored."
+        )
     group = next((fmt.group_size for fmt in accepts.integer_formats(formats) if fmt.bits == 4), None)
     if group is not None and group not in AWQ_GROUPS:
         cause = f"TensorRT-LLM's 4-bit kernels take groups of 64 or 128, and this build would have {group}."
@@ -69,17 +80,23 @@ def check_formats(info: ModelInfo, formats: dict[str, Format], settings: Setting
         accepts.check_widths(info, formats, (8, group), "TensorRT-LLM", findings)
     else:
         accepts.check_widths(info, formats, (16, 16), "TensorRT-LLM", findings)
-    _check_ranks(spec, settings, group if group in AWQ_GROUPS else None, findings)
+    group = next((fmt.group(0) for fmt in formats.values()), None) if group in (None, *AWQ_GROUPS) else None
+    _check_ranks(spec, settings, group, findings)
 
 
 def _check_unified(spec: ModelSpec, settings: Settings, findings: Findings) -> None:
     quant = settings.quant
     if spec.transformers_type in ONLY_IN_VLLM:
         lack = f"TensorRT-LLM has no class for {spec.family} in the unified layout"
-        if quant.fp8:
+        if quant.fp8 or quant.fp4 == "nvfp4":
             findings.note(f"WARNING: {lack}: this build is for vLLM. For TensorRT-LLM set target.layout=classic.")
         else:
             findings.refuse(f"{lack}.", "set target.layout=classic.")
+    if spec.transposed and (quant.fp4 or quant.dynamic):
+        cause = (
+            f"vLLM turns {spec.family}'s matrices as it loads, which the scales of quant={quant.name} do not follow."
+        )
+        findings.refuse(cause, "use quant=fp8.")
     if quant.kv_cache == "int8":
         findings.note(
             "WARNING: no runtime is known to read INT8 KV scales in the unified layout; the classic one has them."
@@ -90,6 +107,11 @@ def _check_unified(spec: ModelSpec, settings: Settings, findings: Findings) -> N
 
 def _check_classic(spec: ModelSpec, settings: Settings, findings: Findings) -> None:
     kind = CLASSIC.get(str(spec.transformers_type))
+    if settings.quant.fp4 or settings.quant.dynamic:
+        cause = (
+            f"the classic layout is written for quant=fp8 and 4-bit integers, and not for quant={settings.quant.name}."
+        )
+        findings.refuse(cause, "remove target.layout.")
     if kind is None:
         cause = f"the classic layout is written for {', '.join(CLASSIC)}, and not for {spec.family}."
         findings.refuse(cause, "remove target.layout.")

@@ -13,8 +13,9 @@ from qpipe.model.mapped.spec import ModelSpec
 from qpipe.runtime.stored import mapped
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json, read_json, write_json
+from qpipe.targets._transformers import static_scales
 from qpipe.targets._transformers.tensor_files import FP8_BYTES, Group, write_file
-from qpipe.targets._transformers.writer import copy_side_files, dtype_of
+from qpipe.targets._transformers.writer import copy_side_files
 from qpipe.targets.tensorrt_llm import scales
 from qpipe.targets.tensorrt_llm.classes import classic_config
 from qpipe.targets.tensorrt_llm.engine import TOKENIZER
@@ -49,7 +50,7 @@ def _tensors(model: QuantizedModel, share: Share, dtype: str) -> dict[str, Array
         return found | {
             "weight": np.concatenate([own.codes[rows, columns] for own, rows in pieces]).view(FP8_BYTES),
             "weights_scaling_factor": pieces[0][0].scales[0],
-            "activation_scaling_factor": np.array([scales.input_scale(model, first.name)], np.float32),
+            "activation_scaling_factor": np.array([static_scales.input_scale(model, first.name)], np.float32),
         }
     codes = np.concatenate([fmt.unsigned(own)[0][rows, columns] for own, rows in pieces])
     groups = slice(columns.start // fmt.group_size, columns.stop // fmt.group_size)
@@ -61,7 +62,7 @@ def _tensors(model: QuantizedModel, share: Share, dtype: str) -> dict[str, Array
 
 
 def _kv_tensors(model: QuantizedModel, index: int, kv_cache: str) -> dict[str, Array]:
-    named = {parts: scales.kv_scale(model, index, parts, kv_cache) for parts in ("kv", "k", "v")}
+    named = {parts: static_scales.kv_scale(model, index, parts, kv_cache) for parts in ("kv", "k", "v")}
     return {f"{parts}_cache_scaling_factor": np.array([scale], np.float32) for parts, scale in named.items()}
 
 
@@ -75,7 +76,7 @@ def _excluded(model: QuantizedModel, tp: int) -> list[str]:
 
 def write_build(model: QuantizedModel, folder: Path, options: Json, saved: Callable[[Path], None]) -> None:
     spec, (tp, pp, kv_cache) = model.spec, (options[key] for key in ("tp", "pp", "kv_cache"))
-    dtype = "bfloat16" if dtype_of(model.source) == "bfloat16" else "float16"
+    dtype = "bfloat16" if model.source.tensor_map.dtype == "bfloat16" else "float16"
     for rank in range(tp * pp):
         groups = [
             Group(

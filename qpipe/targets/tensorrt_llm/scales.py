@@ -1,37 +1,31 @@
-"""What both layouts store alike: the recipe's names, the static scales, and 4-bit codes."""
+"""What both layouts store alike: the recipe's names, and 4-bit codes."""
 
 import torch
 
 from qpipe import __version__
 from qpipe.checkpoint.packed_layers import unpair_rows
 from qpipe.checkpoint.tensors import Array
-from qpipe.formats import FP8_LARGEST, IntegerFormat, scale_of
+from qpipe.formats import Format, Fp4Format, IntegerFormat
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json
 
 PRODUCER = {"name": "qpipe", "version": __version__}
-KV_TYPES = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
+
+
+def _algorithm(fmt: Format) -> Json:
+    if isinstance(fmt, Fp4Format):
+        return {"quant_algo": ("" if fmt.rounds_inputs else "W4A16_") + fmt.name.upper(), "group_size": fmt.group_size}
+    if isinstance(fmt, IntegerFormat):
+        zeros = {"has_zero_point": False, "pre_quant_scale": True}
+        return {"quant_algo": "W4A16_AWQ", "group_size": fmt.group_size, **zeros}
+    names = {"tensor": "FP8", "token": "FP8_PER_CHANNEL_PER_TOKEN", "group": "fp8_pb_wo"}  # known in lower case only
+    return {"quant_algo": names[str(fmt.input_rounding)]}
 
 
 def quantization(model: QuantizedModel, kv_cache: str | None, excluded: list[str]) -> Json:
-    fmt = model.format(next(iter(model.layers)))
-    groups = (
-        {"group_size": fmt.group_size, "has_zero_point": False, "pre_quant_scale": True}
-        if isinstance(fmt, IntegerFormat)
-        else {}
-    )
-    names = {"quant_algo": "W4A16_AWQ" if groups else "FP8", "kv_cache_quant_algo": kv_cache and kv_cache.upper()}
-    return {**names, **groups, "exclude_modules": excluded}
-
-
-def input_scale(model: QuantizedModel, layer: str) -> float:
-    return scale_of([model.amax(f"{layer}.input")])
-
-
-def kv_scale(model: QuantizedModel, index: int, parts: str, kv_cache: str) -> float:
-    """For "k", "v", or "kv" where they share one."""
-    found = [model.amax(f"{model.spec.block_name(index)}.{part}") for part in parts]
-    return scale_of(found, FP8_LARGEST if kv_cache == "fp8" else 127)
+    own = _algorithm(model.format(next(iter(model.layers))))
+    names = {"quant_algo": own["quant_algo"], "kv_cache_quant_algo": kv_cache and kv_cache.upper()}
+    return {**names, **own, "exclude_modules": excluded}
 
 
 def pair_rows(codes: Array) -> Array:

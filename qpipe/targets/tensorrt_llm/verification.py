@@ -7,20 +7,16 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from qpipe.checkpoint.tensors import Array
 from qpipe.errors import some_of
 from qpipe.evaluate.reference import Streamed
 from qpipe.evaluate.scores import Scores, log_probabilities, usual_upset
-from qpipe.formats import FP8
-from qpipe.model.info import Linear
-from qpipe.model.stream import Hooks
 from qpipe.runtime.loading import from_quantized
-from qpipe.runtime.products import rounded
 from qpipe.support.files import Json
+from qpipe.targets._transformers import static_scales
 from qpipe.targets._transformers.verification import NEW_TOKENS, TIE_SLACK, agreement, logits_of, tokenizer_check
-from qpipe.targets.tensorrt_llm import classic, engine, scales, unified
+from qpipe.targets.tensorrt_llm import classic, engine, unified
 from qpipe.targets.trial import SAMPLE_PROMPT, Check, Outcome, Trial, failing_as
 
 EMULATION = "an emulation on the CPU, not in TensorRT-LLM"
@@ -45,7 +41,7 @@ def verify_build(trial: Trial, options: Json) -> Outcome:
     facts: Json = {"device": "cpu", "ran_on_target_device": False, "scored_in": "emulation"}
     other_kl, runtime = {}, EMULATION
     with failing_as("files", checks, Exception):
-        files: Written = (classic if is_classic else unified).Files(spec, trial.build)
+        files: Written = classic.Files(spec, trial.build) if is_classic else unified.Files(trial.model, trial.build)
         checks += [_tensors_check(trial, files), _scales_check(trial, files, options["kv_cache"], is_classic)]
         if not is_classic:  # its config.json is read by a model class, as the runtimes' own read it
             plain = from_quantized(trial.build, device="cpu", dtype=torch.float32, round_activations=False)
@@ -93,10 +89,11 @@ def _tensors_check(trial: Trial, files: Written) -> Check:
 
 def _scales_check(trial: Trial, files: Written, kv_cache: str, is_classic: bool) -> Check:
     model, pairs = trial.model, {}
-    for name in (name for name in model.layers if model.format(name) == FP8):
-        pairs[name] = files.input_scale(name), scales.input_scale(model, name)
+    for name in model.layers:
+        if (wanted := static_scales.input_scale(model, name)) is not None:
+            pairs[name] = files.input_scale(name), wanted
     for index, part in ((index, part) for index in range(model.spec.num_layers if kv_cache else 0) for part in "kv"):
-        measured = scales.kv_scale(model, index, "kv" if is_classic else part, kv_cache)
+        measured = static_scales.kv_scale(model, index, "kv" if is_classic else part, kv_cache)
         pairs[f"{part} of block {index}"] = files.kv_scale(index, part), measured
     differing = [name for name, (found, wanted) in pairs.items() if found != wanted or not 0 < wanted < math.inf]
     detail = f"those of {some_of(differing)} are not" if differing else f"all {len(pairs)} are"
@@ -104,15 +101,8 @@ def _scales_check(trial: Trial, files: Written, kv_cache: str, is_classic: bool)
 
 
 def _emulation(trial: Trial, files: Written, kv_cache: str | None, kv_scale: Callable[[int, str], float]) -> Streamed:
-    def inputs(linears: list[Linear], values: Tensor) -> Tensor:
-        scale = scale_of[linears[0].name]
-        return values if scale is None else rounded(values, torch.float8_e4m3fn, scale)
-
-    def cached(index: int, part: str, heads: Tensor) -> Tensor:
-        return rounded(heads, scales.KV_TYPES[str(kv_cache)], kv_scale(index, part))
-
-    scale_of = {own.name: files.input_scale(own.name) for own in trial.model.info.linears}
-    return Streamed(trial.model.source, files.floats, Hooks(inputs, cached if kv_cache else None))
+    hooks = static_scales.rounding_hooks(trial.model, files.input_scale, kv_cache, kv_scale)
+    return Streamed(trial.model.source, files.floats, hooks)
 
 
 def _scored(trial: Trial, emulation: Streamed, score: Callable[[int, Array], None]) -> Array:

@@ -1,0 +1,65 @@
+"""Folders for mlx-lm, with MLX's affine grid."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from qpipe.checkpoint.mlx import settings_in
+from qpipe.config.schema import BenchmarkSettings
+from qpipe.errors import Findings
+from qpipe.model.info import ModelInfo
+from qpipe.solver.store import QuantizedModel
+from qpipe.support.files import Json, read_json
+from qpipe.targets.base import Request, Target
+from qpipe.targets.mlx import accepts
+from qpipe.targets.trial import Outcome, Runner, Trial
+
+
+class Mlx(Target):
+    layout = accepts.MlxLayout()
+    libraries = ("transformers",)
+
+    def check_model(self, info: ModelInfo, findings: Findings) -> None:
+        accepts.check_model(info, findings)
+
+    def check(self, request: Request, findings: Findings) -> None:
+        accepts.check_recipe(request.settings, findings)
+        if request.info and request.formats is not None:
+            accepts.check_formats(request.info, request.formats, findings)
+
+    def identity(self, stage: str) -> Json:
+        return super().identity(stage) | ({} if stage == "export" else {"programs": accepts.installed()})
+
+    def preflight(self, side_files: Path) -> None:
+        from qpipe.checkpoint.tokenizer import load_tokenizer
+
+        load_tokenizer(side_files)
+
+    def export(self, model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
+        from qpipe.targets.mlx.writer import write_build
+
+        write_build(model, folder, saved)
+
+    def files_of(self, build: Path) -> list[Path]:
+        is_own = (
+            accepts.installed() and (build / "config.json").is_file() and settings_in(read_json(build / "config.json"))
+        )
+        return [path for path in build.iterdir() if path.is_file()] if is_own else []
+
+    def open(self, build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
+        from qpipe.targets.mlx.running import open_build
+
+        return open_build(build)
+
+    def verify(self, trial: Trial) -> Outcome:
+        from qpipe.targets.mlx.verification import verify_build
+
+        return verify_build(trial)
+
+    def benchmark(self, build: Path, settings: BenchmarkSettings, threads: int, trusted: bool = False) -> Json:
+        from qpipe.targets.mlx.running import time_build
+
+        return time_build(build, settings, self.settings.device, threads)
+
+
+TARGET = Mlx
