@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import qpipe.targets.openvino  # noqa: F401  (turns telemetry off, for the peers too)
-from benchmarks import families, growth, llama_cpp, packed, recipes, solver
+from benchmarks import families, formats, growth, llama_cpp, packed, recipes, solver
 from benchmarks.builds import RECIPES
 from qpipe.errors import QpipeError
 
@@ -54,6 +54,11 @@ def _parser() -> argparse.ArgumentParser:
     own.add_argument("--data-free", nargs="*", default=[], help="recipes built without")
     own = command(llama_cpp.gguf_scale, real_model=False)
     own.add_argument("--layers", nargs="+", type=int, default=[32])
+    own.add_argument("--recipes", nargs="+", default=["q4_k_m"])
+    own = command(formats.formats)
+    own.add_argument("--scoring", default="default", help="as verify.source takes it")
+    own.add_argument("--cases", nargs="+", choices=formats.CASES, default=list(formats.CASES))
+    command(formats.formats_scale, real_model=False).add_argument("--layers", type=int, default=32)
     command(growth.growth, real_model=False)
     command(families.families, real_model=False).add_argument("folders", nargs="+", type=Path)
     command(families.mixtures, real_model=False)

@@ -107,11 +107,15 @@ def gguf(options: argparse.Namespace, work: Path) -> None:
 
 
 def gguf_scale(options: argparse.Namespace, work: Path) -> None:
-    """Time and memory of a data-free q4_k_m at Mistral-7B's shape."""
+    """Time and memory without data at Mistral-7B's shape."""
     for layers in options.layers:
         source = write_mistral_shape(work / f"mistral-{layers}", layers, folder_of("smollm2_135m"))
         floats, converting = _convert(source, "bf16", work)
-        file, usage = _quantize(floats, "q4_k_m")
+        peers = {}
+        for recipe in options.recipes:
+            file, usage = _quantize(floats, recipe)
+            peers[recipe] = _row(file, converting, usage)
         floats.unlink()  # as large as the source
-        built = build_with_qpipe(source, work / "qpipe", "target=gguf", "quant=q4_k_m", "quant.method=rtn")
-        _show({"layers": layers}, _row(built.folder / "model.gguf", built.usage), _row(file, converting, usage))
+        for recipe, peer in peers.items():
+            built = build_with_qpipe(source, work / "qpipe", "target=gguf", f"quant={recipe}", "quant.method=rtn")
+            _show({"layers": layers, "recipe": recipe}, _row(built.folder / "model.gguf", built.usage), peer)

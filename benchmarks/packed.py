@@ -102,7 +102,9 @@ def fp8(options: argparse.Namespace, work: Path) -> None:
     words, scoring = share_calibration(source, options.calibration, work), scoring_samples(source, options.scoring)
     expected, own = source_logits(source, scoring), ("quant=fp8", "target=tensorrt_llm", *words)
     builds = {
-        "ModelOpt": lambda: build_with_script("modelopt", work / "peer", work, source, work / "samples.json"),
+        "ModelOpt": lambda: build_with_script(
+            "modelopt", work / "peer", work, "FP8_DEFAULT_CFG", source, work / "samples.json"
+        ),
         "qpipe": lambda: build_with_qpipe(source, work / "qpipe", *own),
         "qpipe, rtn": lambda: build_with_qpipe(source, work / "qpipe", *own, "quant.method=rtn"),
     }

@@ -13,7 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qpipe.errors import Refusal
-from qpipe.formats import FP8, BlockFormat, IntegerFormat
+from qpipe.formats import FP8, AffineFormat, BlockFormat, Fp4Format, IntegerFormat
 from qpipe.formats.gguf.types import BLOCK_TYPES
 from qpipe.kernels import device
 from qpipe.kernels.launch import Launch
@@ -21,7 +21,7 @@ from qpipe.solver.cholesky import Factor
 from qpipe.solver.compensation import Schedule
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-BLOCKS = [BlockFormat(name) for name in BLOCK_TYPES]
+BLOCKS = [BlockFormat(name) for name, kind in BLOCK_TYPES.items() if not kind.has_codebook]
 # A format, the columns that it is given, and whether they have feedback.
 CASES = [
     (IntegerFormat(4, True, 64), 64, True),
@@ -34,6 +34,12 @@ CASES = [
     *((BlockFormat(name), 32, False) for name in ("q4_k", "iq4_nl")),
     (FP8, 64, True),
     (FP8, 300, False),
+]
+# These propose their scales in torch, and the kernel that rounds tries them.
+PROPOSING = [
+    (Fp4Format("nvfp4"), 16, True),
+    (Fp4Format("mxfp4"), 32, False),
+    (AffineFormat(3, 32, "bfloat16"), 32, True),
 ]
 SOLVED = [IntegerFormat(4, False, 32), BlockFormat("q4_1"), FP8]
 KINDS = [IntegerFormat(4, True, 32), BlockFormat("q4_k"), BlockFormat("iq4_nl"), FP8]
@@ -196,7 +202,7 @@ def test_feedback_wider_than_the_registers_is_refused(launches):
 
 
 @needs_gpu
-@pytest.mark.parametrize(("fmt", "width", "fed"), [*CASES, (IntegerFormat(4, True), 4096, False)], ids=str)
+@pytest.mark.parametrize(("fmt", "width", "fed"), [*CASES, *PROPOSING, (IntegerFormat(4, True), 4096, False)], ids=str)
 def test_the_kernels_equal_the_cpus_loops_on_a_gpu(fmt, width, fed):
     compare(fmt, width, fed, 4099, "cuda")
 
@@ -239,7 +245,7 @@ def test_a_gpu_is_not_waited_for_and_gives_a_row_the_same_result_among_any_other
 
 
 if __name__ == "__main__":
-    for case in CASES:
+    for case in [*CASES, *PROPOSING]:
         print(*case, flush=True)
         compare(*case, 31, "cpu")
     for fmt in SOLVED:

@@ -1,4 +1,4 @@
-"""ModelOpt's default FP8 recipe, as a unified checkpoint: MODEL SAMPLES.json OUTPUT"""
+"""One of ModelOpt's recipes, as a unified checkpoint: RECIPE MODEL SAMPLES.json OUTPUT"""
 
 import json
 import sys
@@ -11,13 +11,13 @@ from modelopt.torch.export import export_hf_checkpoint
 from transformers import AutoModelForCausalLM
 
 
-def main(source: str, samples: str, output: str) -> None:
+def main(recipe: str, source: str, samples: str, output: str) -> None:
     def calibrate(model: Any) -> None:
         for sample in json.loads(Path(samples).read_text("utf-8")):
             model(torch.tensor([sample]))
 
     model = AutoModelForCausalLM.from_pretrained(source)
-    export_hf_checkpoint(mtq.quantize(model, mtq.FP8_DEFAULT_CFG, calibrate), export_dir=output)
+    export_hf_checkpoint(mtq.quantize(model, getattr(mtq, recipe), calibrate), export_dir=output)
 
 
 if __name__ == "__main__":
