@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -43,7 +44,9 @@ def _loader_of(folder: Path) -> Callable[[Array], Array]:
     if config["quantization_config"]["quant_method"] == "modelopt":
         return partial(logits_of, qpipe.from_quantized(folder, device="cpu", dtype=torch.float32))
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False).eval()
-    return partial(logits_of, model)
+    with suppress(RuntimeError):  # the first call widens the weights, and FP4's to bfloat16
+        model(torch.zeros(1, 1, dtype=torch.long))
+    return partial(logits_of, model.float())
 
 
 def _by_peer(peer: str, recipe: str, source: Path, work: Path) -> Built:

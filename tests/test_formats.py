@@ -84,7 +84,7 @@ def test_the_solver_and_plain_rounding_search_the_same_scales(fmt):
     weights, alike = torch.tensor(WEIGHTS), torch.ones(fmt.group_size)
     shared = fmt.shared(weights, float(weights.abs().max())).flatten(0, 1)
     fitted = fmt.fit(weights.view(-1, fmt.group_size), None, alike, shared, True)
-    assert (fitted[:, 1].numpy() == fmt.round_to_nearest(WEIGHTS).weight.scales.ravel()).mean() > 0.999
+    assert (fitted[:, 2].numpy() == fmt.round_to_nearest(WEIGHTS).weight.scales.ravel()).mean() > 0.999
 
 
 def test_mxfp4_is_ggufs_type_with_less_error_than_its_encoder():

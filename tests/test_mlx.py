@@ -58,7 +58,8 @@ def test_recipes_run_in_mlx_lm_in_one_float_type_and_load_back(wide, words):
 
 @pytest.mark.parametrize("kind", sorted(accepts.TYPES))
 def test_every_listed_type_runs(kind, tmp_path):
-    verified(built(write_tiny(kind, tmp_path / "m"), "mlx", ANY_ERROR, "verify.samples=1"))
+    verified(build := built(write_tiny(kind, tmp_path / "m"), "mlx", ANY_ERROR, "verify.samples=1"))
+    assert_near(logits(loaded(build.folder)), expected_of(build), 1e-3)  # transformers reads the config as before
 
 
 @pytest.mark.parametrize("case", ["mixtral", "qwen3_moe"])

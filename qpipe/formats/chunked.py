@@ -11,7 +11,8 @@ from qpipe.checkpoint.scan import largest_magnitude
 from qpipe.checkpoint.tensors import Array, Rows, to_float32
 from qpipe.formats.base import Format, Quantized, Rounded, pool
 
-Rounder = Callable[[Array], tuple[Quantized, Array]]  # finite float32 rows -> them, and each one's squared error
+# The columns' importance and finite float32 rows -> those rows, and each one's squared error.
+Rounder = Callable[[Array, Array], tuple[Quantized, Array]]
 
 
 @numba.njit(nogil=True, cache=True, fastmath={"reassoc"})
@@ -29,14 +30,17 @@ def amax_in(weight: Rows) -> float:
     return max(largest_magnitude(np.array(weight[at : at + 256])) for at in range(0, weight.shape[0], 256))
 
 
-def round_in_chunks(fmt: Format, weight: Rows, threads: int, rows: int, rounder: Rounder) -> Rounded:
+def round_in_chunks(
+    fmt: Format, weight: Rows, threads: int, importance: Array | None, rows: int, rounder: Rounder
+) -> Rounded:
     """A weight past the format's reach shows as an infinite scale."""
+    costs = np.ones(weight.shape[1], np.float32) if importance is None else importance.astype(np.float32)
 
     def chunk(start: int) -> Rounded:
         floats = to_float32(weight[start : start + rows])
         amax = largest_magnitude(floats)
         floats = floats if amax <= fmt.largest else np.zeros_like(floats)
-        own, errors = rounder(floats)
+        own, errors = rounder(costs, floats)
         own = own if amax <= fmt.largest else replace(own, scales=np.full(own.scales.shape, np.inf))
         return Rounded(own, errors, _energy(floats), math.isfinite(amax))
 

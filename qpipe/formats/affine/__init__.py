@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,6 +16,17 @@ from qpipe.support.files import Json
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+# By bits, as multiples of the scale that just covers a group.
+_REACH = {2: (0.5, 0.95), 3: (0.72, 1.0), 4: (0.86, 1.02), 5: (0.94, 1.03), 6: (0.98, 1.03), 8: (1.0, 1.02)}
+_GOLDEN = 0.6180339887
+
+
+@cache
+def tries_of(bits: int, count: int) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """The multiples, and the lowest level in steps from the group's middle. Plain rounding's come first."""
+    shifts = 0.8 * ((np.arange(count) * _GOLDEN + 0.5) % 1 - 0.5)
+    return (1, *np.linspace(*_REACH[bits], count - 1)), tuple(shifts - (2**bits - 1) / 2)
 
 
 @dataclass(frozen=True)
@@ -42,6 +53,10 @@ class AffineFormat(Format):
     def largest(self) -> float:
         return 32000.0 if self.dtype == "float16" else 2.0**120
 
+    @property
+    def smallest_scale(self) -> float:
+        return 2.0**-24 if self.dtype == "float16" else 2.0**-100
+
     def group(self, inputs: int) -> int:
         return self.group_size
 
@@ -64,11 +79,10 @@ class AffineFormat(Format):
     def round_to_nearest(
         self, weight: Rows, threads: int = 1, importance: Array | None = None, amax: Callable[[], float] | None = None
     ) -> Rounded:
-        from qpipe.formats.affine.searching import round_rows
+        from qpipe.formats.affine.rounding import round_rows
         from qpipe.formats.chunked import round_in_chunks
 
-        rows = max(2**20 // weight.shape[1], 1)
-        return round_in_chunks(self, weight, threads, rows, partial(round_rows, self, importance))
+        return round_in_chunks(self, weight, threads, importance, 64, partial(round_rows, self))
 
     def noise(self, rounded: Rounded) -> Array:
         return np.square(rounded.weight.scales) / 12

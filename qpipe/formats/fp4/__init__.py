@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from qpipe.checkpoint.minifloats import E2M1_PAIRS, E4M3, E8M0
 from qpipe.checkpoint.tensors import Array, Rows
 from qpipe.formats.base import Format, InputRounding, Quantized, Rounded, record_of
@@ -103,14 +101,13 @@ class Fp4Format(Format):
         from qpipe.formats.fp4.rounding import round_rows
 
         unit = self.global_scale((amax or partial(amax_in, weight))()) if self.has_global_scale else 1.0
-        costs = np.ones(weight.shape[1], np.float32) if importance is None else importance.astype(np.float32)
-        return round_in_chunks(self, weight, threads, 64, partial(round_rows, self, unit, costs))
+        return round_in_chunks(self, weight, threads, importance, 64, partial(round_rows, self, unit))
 
     def shared(self, weights: Tensor, amax: float) -> Tensor:
         return weights.new_full((len(weights), weights.shape[1] // self.group_size, 1), self.global_scale(amax))
 
     def fit(self, weights: Tensor, feedback: Tensor | None, importance: Tensor, shared: Tensor, search: bool) -> Tensor:
-        """[rows, 3]: the scale, its byte, and the global scale."""
+        """[rows, 4]: the scale, the lowest level, the scale's byte, and the global scale."""
         from qpipe.formats.fp4.solving import LEVELS, candidates
 
         return LEVELS.best(weights, feedback, importance, candidates(self.ladder, weights, shared, search))
@@ -126,5 +123,5 @@ class Fp4Format(Format):
     def pack(self, codes: Tensor, scales: Tensor) -> Quantized:
         from qpipe.formats.fp4.solving import code_bytes
 
-        unit = scales[:, :1, 2].cpu().numpy() if self.has_global_scale else None
-        return Quantized(self, code_bytes(codes), scales[..., 1].byte().cpu().numpy(), unit)
+        unit = scales[:, :1, 3].cpu().numpy() if self.has_global_scale else None
+        return Quantized(self, code_bytes(codes), scales[..., 2].byte().cpu().numpy(), unit)

@@ -41,14 +41,14 @@ def _round(
 ) -> Array:
     (width, groups), (shift, offset, least, most) = costs.shape, limits
     columns, nibbles = np.empty((width, groups), np.float32), np.empty((width, groups), np.uint8)
-    amax, inverses, losses, lowest = np.empty((4, groups), np.float32)
-    covering, stored, best = np.empty((3, groups), np.int32)
+    amax, inverses, losses, lowest = costs[0].copy(), costs[0].copy(), costs[0].copy(), costs[0].copy()
+    covering, stored, best = np.empty(groups, np.int32), np.empty(groups, np.int32), np.empty(groups, np.int32)
     errors = np.zeros(len(weights))
     for row in range(len(weights)):
         amax[:] = 0
         for group in range(groups):
             for column in range(width):
-                columns[column, group] = weights[row, group * width + column] * factor
+                columns[column, group] = weights[row, np.uint64(group * width + column)] * factor
         for column in range(width):
             for group in range(groups):
                 amax[group] = max(amax[group], abs(columns[column, group]))

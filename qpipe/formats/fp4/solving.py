@@ -20,7 +20,7 @@ def candidates(ladder: Ladder, weights: Tensor, unit: Tensor, search: bool) -> T
         ladder.least, ladder.most
     )
     scales = ((stored.int() + offset) << shift).view(torch.float32) * unit
-    return torch.stack([scales, stored, unit.expand_as(scales)], 2)
+    return torch.stack([scales, torch.full_like(scales, LEVELS.table[0]), stored, unit.expand_as(scales)], 2)
 
 
 def code_bytes(levels: Tensor) -> Array:

@@ -74,8 +74,7 @@ class Fp8Format(Format):
         from qpipe.formats.fp8.rounding import round_rows
 
         scale = scale_of([(amax or partial(amax_in, weight))()]) if self.scope == "tensor" else 0
-        costs = np.ones(weight.shape[1], np.float32) if importance is None else importance.astype(np.float32)
-        return round_in_chunks(self, weight, threads, TILE, partial(round_rows, self, scale, costs))
+        return round_in_chunks(self, weight, threads, importance, TILE, partial(round_rows, self, scale))
 
     def shared(self, weights: Tensor, amax: float) -> Tensor:
         assert self.scope != "block"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -64,8 +63,7 @@ class BlockFormat(Format):
     ) -> Rounded:
         from qpipe.formats.chunked import round_in_chunks
 
-        costs = np.ones(weight.shape[1], np.float32) if importance is None else importance.astype(np.float32)
-        return round_in_chunks(self, weight, threads, self._rows_at_once, partial(self._round_rows, costs))
+        return round_in_chunks(self, weight, threads, importance, self._rows_at_once, self._round_rows)
 
     def _round_rows(self, importance: Array, floats: Array) -> tuple[Quantized, Array]:
         from qpipe.formats.gguf.packing import pack_blocks

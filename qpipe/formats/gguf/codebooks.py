@@ -32,9 +32,9 @@ class Rules:
 
 # Fitted to Student's t weights. A vector's levels end at 43, 62 and 15.
 _RULES = {
-    "iq2_s": Rules(1 / 8, 0.0240, 0.0105),
-    "iq3_xxs": Rules(1 / 4, 0.0170, 0.0100, has_parity=True),
-    "iq3_s": Rules(1, 0.0600, 0.0420),
+    "iq2_s": Rules(1 / 8, 0.0133, 0.0147),
+    "iq3_xxs": Rules(1 / 4, 0.0060, 0.0136, has_parity=True),
+    "iq3_s": Rules(1, 0.0117, 0.0615),
 }
 _TRIES = (0, -1, 1, -2, 2)  # steps of the integer scale from the likely one
 _LIKELY_AT_MOST = 29  # times the share of D, which leaves the widest group a step up
@@ -55,7 +55,7 @@ class CodebookFormat(BlockFormat):
     """To the solver, a weight's code is its vector's number from 1, with the weight's sign."""
 
     keeps_order = True
-    _rows_at_once = 256
+    _rows_at_once = 512
 
     @property
     def rules(self) -> Rules:

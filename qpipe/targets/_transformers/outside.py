@@ -27,22 +27,24 @@ class Form:
     has_float_experts: bool = False
     is_mixed: bool = False  # of several formats
     is_fp8: bool = False
+    is_fp4: bool = False  # compressed-tensors widens it to bfloat16, whatever the model's type
     has_odd_outputs: bool = False  # a quantized layer's are no multiple of 16
 
 
 def form_of(info: ModelInfo, formats: dict[str, Format], is_w8a8: bool, has_budget: bool = False) -> Form:
     integers = [fmt for fmt in formats.values() if isinstance(fmt, IntegerFormat)]
     is_w8a8 |= any(fmt.rounds_inputs for fmt in integers)
-    is_packed = any(isinstance(fmt, Fp4Format) for fmt in formats.values()) or (bool(integers) and not is_w8a8)
+    is_fp4 = any(isinstance(fmt, Fp4Format) for fmt in formats.values())
     experts = {own.name in formats for own in info.linears if own.expert is not None}
     return Form(
         symmetric=all(fmt.symmetric for fmt in integers),
-        packed=is_packed,
+        packed=is_fp4 or (bool(integers) and not is_w8a8),
         is_w8a8=is_w8a8,
         has_experts=True in experts,
         has_float_experts=False in experts,
         is_mixed=has_budget or len(set(formats.values())) > 1,
-        is_fp8=bool(formats) and not (integers or is_packed),
+        is_fp8=bool(formats) and not (integers or is_fp4),
+        is_fp4=is_fp4,
         has_odd_outputs=any(own.shape[0] % 16 for own in info.linears if own.name in formats),
     )
 

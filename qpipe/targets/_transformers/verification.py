@@ -71,11 +71,12 @@ def verify_build(trial: Trial, loader: Loader, kv_cache: str | None) -> Outcome:
     sees = trial.model.source.tensor_map.towers and trial.model.source.hashes.keys() & PROCESSOR_FILES
     picture = _image_prompt(trial, notes) if sees else None
     with failing_as("logits", checks, Exception):
-        noise, noisy_picture = _in_own_runtime(trial, device, checks, None if unused else loader, picture)
+        dtype = torch.bfloat16 if form.is_fp4 and not unused else _dtype(trial, device, None if unused else loader)
+        noise, noisy_picture = _in_own_runtime(trial, device, dtype, checks, not unused, picture)
         if kv_cache:
-            noise, other_kl[WITH_KV_CACHE] = _with_kv_cache(trial, kv_cache, checks)
+            cached, other_kl[WITH_KV_CACHE] = _with_kv_cache(trial, kv_cache, checks)
+            noise = max(noise, cached, key=partial(divergence, trial.expected))
         with failing_as("generation" if unused else "outside loader", checks, Exception):
-            dtype = _dtype(trial, device, None if unused else loader)
             model = (
                 _loaded(trial, device=device, dtype=dtype)
                 if unused
@@ -132,7 +133,7 @@ def _dtype(trial: Trial, device: str, loader: Loader | None) -> torch.dtype:
 
 
 def _in_own_runtime(
-    trial: Trial, device: str, checks: list[Check], loader: Loader | None, picture: "ImagePrompt | None"
+    trial: Trial, device: str, dtype: torch.dtype, checks: list[Check], has_loader: bool, picture: "ImagePrompt | None"
 ) -> tuple[Array, Array | None]:
     """Scores every sample. Returns the first one's logits, and the picture's, with the last runtime's rounding."""
     sample, rounds = trial.tokens[0], trial.model.rounds_inputs
@@ -150,9 +151,8 @@ def _in_own_runtime(
     for index in track(range(len(trial.tokens)), "verify: runtime"):
         trial.score(index, logits_of(model, trial.tokens[index]))
     del model
-    dtype = _dtype(trial, device, loader)
     model = _loaded(trial, device=device, dtype=dtype, use_triton=False)
-    sees = loader and any(own.name == IMAGE_CHECK and own.passed for own in checks)
+    sees = has_loader and any(own.name == IMAGE_CHECK and own.passed for own in checks)
     noisy, noisy_picture = logits_of(model, sample), picture.logits_in(model) if picture and sees else None
     del model
     if device == "cuda":
@@ -193,7 +193,9 @@ def _judged(trial: Trial, device: str, prompt: list[int], new: list[int], noisy:
     misses = np.sort(steps.max(1) - steps[np.arange(len(new)), new])
     upset = len(new) // 4 if trial.model.info.has_routers else 0  # by a router's near ties
     miss = float(misses[: len(new) - upset].mean())
-    limit = TIE_SLACK + 2 * usual_upset(trial.expected, noisy)
+    # The likeliest token's upset understates that of the others once inputs have 4 bits.
+    is_coarse = any(trial.model.format(name).input_rounding == "fp4" for name in trial.model.layers)
+    limit = TIE_SLACK + (3 if is_coarse else 2) * usual_upset(trial.expected, noisy)
     # Some classes generate otherwise than they score a whole text: longrope keeps the keys that it turned earlier.
     if miss > limit and new == Streamed(trial.model.source, trial.model.floats).generate(prompt, len(new)):
         return Check("generation", True, f"the {len(new)} tokens that the dequantized model's class generates")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from qpipe.checkpoint.mlx import settings_in
+from qpipe.checkpoint.tensors import Array
 from qpipe.config.schema import BenchmarkSettings
 from qpipe.errors import Findings
 from qpipe.model.info import ModelInfo
@@ -45,6 +46,9 @@ class Mlx(Target):
             accepts.installed() and (build / "config.json").is_file() and settings_in(read_json(build / "config.json"))
         )
         return [path for path in build.iterdir() if path.is_file()] if is_own else []
+
+    def runnable(self, tokens: Array, tokenizer: Any, info: ModelInfo) -> Array:
+        return tokens[:, : accepts.exact_context(info)]
 
     def open(self, build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
         from qpipe.targets.mlx.running import open_build

@@ -12,8 +12,14 @@ from qpipe.targets.base import Layout, check_device
 GROUPS = (64, 32, 128)  # the first that fits is the default
 # transformers' types whose checkpoints mlx-lm's classes take, and compute alike. A test runs each.
 TYPES = frozenset(
-    (*("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text", "phi3", "starcoder2"),)
+    (
+        *("cohere", "cohere2", "ernie4_5", "ernie4_5_moe", "falcon_mamba", "gemma", "gemma2", "gemma3_text", "glm4"),
+        *("glm4_moe", "gptj", "granite", "helium", "hunyuan_v1_dense", "llama", "mamba", "ministral3"),
+        *("mistral", "mixtral", "nemotron", "olmo2", "olmo3", "olmoe", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3"),
+        *("qwen3_moe", "seed_oss", "smollm3", "stablelm"),
+    )
 )
+_WITH_WINDOWS = ("cohere2", "gemma3_text", "olmo3")  # mlx-lm's other classes attend to every token
 _LEAST_END_BITS, _BUDGET_BITS = 4, (2, 3, 4, 5, 6, 8)
 
 
@@ -24,10 +30,18 @@ def installed() -> str | None:
         return None
 
 
+def exact_context(info: ModelInfo) -> int:
+    """The tokens up to which mlx-lm computes the model."""
+    windows = () if info.class_type in _WITH_WINDOWS else info.mixing.windows
+    return min([info.max_positions, *filter(None, windows)])
+
+
 def check_model(info: ModelInfo, findings: Findings) -> None:
     if info.class_type not in TYPES:
-        cause = f"qpipe writes MLX builds of {', '.join(sorted(TYPES))}, and not of {info.family}."
+        cause = f"qpipe writes MLX builds of {len(TYPES)} types, which `qpipe list` names, and not of {info.family}."
         findings.refuse(cause, "set target=gguf, which runs on a Mac too.")
+    elif (length := exact_context(info)) < info.max_positions:
+        findings.note(f"WARNING: mlx-lm applies no sliding window in this type, so it is right up to {length} tokens.")
 
 
 def check_recipe(settings: Settings, findings: Findings) -> None:

@@ -7,7 +7,7 @@ from qpipe.support.files import Json
 from qpipe.support.progress import track
 from qpipe.targets._transformers.verification import TIE_SLACK, agreement, tokenizer_check
 from qpipe.targets.mlx import running
-from qpipe.targets.mlx.accepts import installed
+from qpipe.targets.mlx.accepts import exact_context, installed
 from qpipe.targets.trial import SAMPLE_PROMPT, SAMPLE_TOKENS, Check, Outcome, Trial, failing_as
 
 _SHORT = 16  # tokens through the quantized products, which are slow on a CPU
@@ -18,13 +18,14 @@ def verify_build(trial: Trial) -> Outcome:
     where, checks, routed = running.place(trial.device), [tokenizer_check(trial)], trial.model.info.has_routers
     facts: Json = {"device": where, "ran_on_target_device": where == trial.device}
     short, prompt = trial.tokens[0, :_SHORT], trial.tokenizer(SAMPLE_PROMPT).input_ids
+    room = exact_context(trial.model.info)
     with failing_as("default settings", checks, Exception):
         model = running.loaded(trial.build, in_float32=False)
         noisy = running.logits_of(model, short)
         added = divergence(trial.expected[:_SHORT], noisy, routed)
         detail = f"its own type adds KL {added:.2g} on {len(short)} tokens (limit {_MAX_DEFAULT_KL})"
         checks.append(Check("default settings", added <= _MAX_DEFAULT_KL, detail))
-        new = list(running.generated(model, prompt, SAMPLE_TOKENS))
+        new = list(running.generated(model, prompt, max(1, min(SAMPLE_TOKENS, room - len(prompt)))))
         facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(new)}
         del model
         with failing_as("logits", checks, Exception):

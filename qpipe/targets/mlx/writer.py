@@ -11,9 +11,10 @@ from qpipe.checkpoint.mlx import stack_name
 from qpipe.checkpoint.tensors import Array, to_float32, to_type
 from qpipe.formats import AffineFormat
 from qpipe.solver.store import QuantizedModel
-from qpipe.support.files import Json, read_json, write_json
+from qpipe.support.files import Json, write_json
 from qpipe.targets._transformers.tensor_files import Group, write_shards
 from qpipe.targets._transformers.writer import float_tensor, write_side_files
+from qpipe.targets.mlx.config import spelled_out
 
 
 def _tensors(model: QuantizedModel, name: str) -> dict[str, Array]:
@@ -32,22 +33,6 @@ def _tensors(model: QuantizedModel, name: str) -> dict[str, Array]:
 def _stacked(model: QuantizedModel, names: list[str]) -> dict[str, Array]:
     experts = [_tensors(model, name) for name in names]
     return {key: np.stack([own[key] for own in experts]) for key in experts[0]}
-
-
-def _resolved(folder: Path) -> Json:
-    """mlx-lm has defaults of its own, and reads the rotary settings by their older keys."""
-    from transformers import AutoConfig
-
-    stated = read_json(folder / "config.json")
-    whole = AutoConfig.from_pretrained(folder).to_dict()
-    config = stated | {key: own for key, own in whole.items() if key not in stated and not key.startswith("_")}
-    rope = dict(whole.get("rope_parameters") or {})
-    if "sliding_attention" in rope:
-        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-    rope = dict(rope.get("full_attention") or rope)
-    config |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    is_scaled = rope.get("rope_type", "default") != "default"
-    return config | {"rope_scaling": rope | {"type": rope["rope_type"]} if is_scaled else None}
 
 
 def write_build(model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
@@ -71,4 +56,5 @@ def write_build(model: QuantizedModel, folder: Path, saved: Callable[[Path], Non
     ((usual, _),) = Counter(grids.values()).most_common(1)
     settings: Json = {"group_size": usual[0], "bits": usual[1], "mode": "affine"}
     settings |= {name: {"group_size": own[0], "bits": own[1]} for name, own in grids.items() if own != usual}
-    write_json(folder / "config.json", _resolved(folder) | {"quantization": settings, "quantization_config": settings})
+    config = spelled_out(folder, model.info)
+    write_json(folder / "config.json", config | {"quantization": settings, "quantization_config": settings})

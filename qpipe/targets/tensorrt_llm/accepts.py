@@ -69,8 +69,8 @@ def check_formats(info: ModelInfo, formats: dict[str, Format], settings: Setting
         findings.refuse(cause, "use quant=fp8_dynamic, or set target=compressed_tensors.")
     if settings.quant.fp4 == "mxfp4" and any(own.expert is None for own in info.linears if own.name in formats):
         findings.note(
-            "WARNING: TensorRT-LLM is known to run MXFP4 with float inputs in experts only, and vLLM takes none in this "
-            "layout. Use quant=nvfp4a16, or list the other layers in quant.ignored."
+            "WARNING: TensorRT-LLM is known to run MXFP4 with float inputs in experts only, and vLLM takes none in "
+            "this layout. Use quant=nvfp4a16, or list the other layers in quant.ignored."
         )
     group = next((fmt.group_size for fmt in accepts.integer_formats(formats) if fmt.bits == 4), None)
     if group is not None and group not in AWQ_GROUPS:

@@ -6,6 +6,7 @@ from qpipe import __version__
 from qpipe.checkpoint.packed_layers import unpair_rows
 from qpipe.checkpoint.tensors import Array
 from qpipe.formats import Format, Fp4Format, IntegerFormat
+from qpipe.formats.fp8 import TILE
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json
 
@@ -18,8 +19,9 @@ def _algorithm(fmt: Format) -> Json:
     if isinstance(fmt, IntegerFormat):
         zeros = {"has_zero_point": False, "pre_quant_scale": True}
         return {"quant_algo": "W4A16_AWQ", "group_size": fmt.group_size, **zeros}
-    names = {"tensor": "FP8", "token": "FP8_PER_CHANNEL_PER_TOKEN", "group": "fp8_pb_wo"}  # known in lower case only
-    return {"quant_algo": names[str(fmt.input_rounding)]}
+    if fmt.input_rounding == "group":
+        return {"quant_algo": "fp8_pb_wo", "group_size": TILE}  # TensorRT-LLM knows that name in lower case only
+    return {"quant_algo": "FP8" if fmt.input_rounding == "tensor" else "FP8_PER_CHANNEL_PER_TOKEN"}
 
 
 def quantization(model: QuantizedModel, kv_cache: str | None, excluded: list[str]) -> Json:
