@@ -176,10 +176,20 @@ def test_openvino_runs_fp4_from_packed_constants(case, words, tmp_path):
     verified(build)
 
 
-def test_llama_cpp_runs_mxfp4(wide):
-    build = built(wide, "gguf", "quant=mxfp4", AUTO)
-    assert {types_of(build)[name] for name in ("blk.0.attn_q.weight", "output.weight")} == {"MXFP4", "Q8_0"}
+@pytest.mark.parametrize(("recipe", "kind"), [("mxfp4", "MXFP4"), ("nvfp4a16", "NVFP4")])
+def test_llama_cpp_runs_fp4(wide, recipe, kind):
+    build = built(wide, "gguf", f"quant={recipe}", AUTO)
+    assert [types_of(build)[name] for name in ("blk.0.attn_q.weight", "output.weight")] == [kind, "Q8_0"]
     verified(build)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen3", "qwen3_moe", "qwen2"])
+def test_nvfp4_is_written_where_llama_cpp_applies_its_global_scales(kind, tmp_path):
+    source = write_tiny(kind, tmp_path / "m", **({"norm_topk_prob": True} if kind == "qwen3_moe" else {}))
+    if kind == "qwen2":
+        assert "use quant=mxfp4" in refused(source, "target=gguf", "quant=nvfp4a16")
+    else:
+        verified(built(source, "gguf", "quant=nvfp4a16"))
 
 
 @pytest.mark.parametrize(
@@ -191,7 +201,7 @@ def test_llama_cpp_runs_mxfp4(wide):
         ("target=openvino quant=nvfp4", "use quant=nvfp4a16"),
         ("target=openvino quant=w8a8_dynamic", "use quant=int8"),
         ("target=openvino quant=mxfp4 target.device=npu", "use quant=int4_sym"),
-        ("target=gguf quant=nvfp4a16", "use quant=mxfp4"),
+        ("target=gguf quant=nvfp4a16 quant.all_layers=true", "use quant=mxfp4"),
         ("target=tensorrt_llm quant=nvfp4", "came with sm_100"),
         ("target=tensorrt_llm quant=fp8_block target.device=a100", "has no FP8"),
         ("target=tensorrt_llm quant=fp8_dynamic target.layout=classic", "remove target.layout"),

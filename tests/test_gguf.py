@@ -22,6 +22,7 @@ from tests.models import END, EOS, edit_json, edit_tensors, make_model
 from tests.running import CALIBRATED, ROOT, RTN, SMALL, failed_checks, hashes, plan_of, qpipe, refused, report_of
 
 RECIPES = ("q8_0", "q4_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q3_k_m", "q2_k", "iq4_nl")
+RECIPES += ("q3_k_s", "q3_k_l", "iq4_xs", "iq3_m", "iq3_xxs", "iq2_m")
 TEXT = ("calib.samples=16", "calib.seq_len=128")
 
 
@@ -36,19 +37,27 @@ def floats(wide, tmp_path_factory):
     return file_of(gguf(wide, "quant=none", parent=tmp_path_factory.mktemp("floats")))
 
 
+@pytest.fixture(scope="module")
+def matrix(wide, tmp_path_factory):
+    """llama-quantize makes its smallest mixes only with one."""
+    words = ("quant=q8_0", "quant.method=imatrix", "target.save_imatrix=true", *CALIBRATED)
+    return gguf(wide, *words, parent=tmp_path_factory.mktemp("matrix")).folder / "imatrix.gguf"
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_every_recipe_runs_and_has_llama_quantizes_types(recipe, wide, floats):
+def test_every_recipe_runs_and_has_llama_quantizes_types(recipe, wide, floats, matrix):
     build = gguf(wide, f"quant={recipe}", RTN)
     found = llama_cpp.logits(file_of(build), "The old mill stands by the river.", 64, 1, build.root)
     assert deviation(dequantized_reference(build.model, found[0][None], False).logits(0), found[1]) < 0.15
-    subprocess.run(["llama-quantize", floats, "theirs.gguf", recipe, "1"], check=True, capture_output=True)
+    guided = ["--imatrix", matrix] if recipe in RECIPES[-4:] else []
+    subprocess.run(["llama-quantize", *guided, floats, "theirs.gguf", recipe, "1"], check=True, capture_output=True)
     ours, theirs = (GGUFReader(path) for path in (file_of(build), "theirs.gguf"))
     assert types_of(build) == {tensor.name: tensor.tensor_type.name for tensor in theirs.tensors}
     assert ours.fields["general.file_type"].contents() == theirs.fields["general.file_type"].contents()
 
 
-def test_the_solver_is_the_default_and_the_best(wide):
-    recipe = "q2_k"
+@pytest.mark.parametrize("recipe", ["q2_k", "iq3_xxs"])
+def test_the_solver_is_the_default_and_the_best(wide, recipe):
     builds = [gguf(wide, f"quant={recipe}", *words) for words in (TEXT, (*TEXT, "quant.method=imatrix"), (RTN,))]
     verdicts = [build.verify() for build in builds]
     assert builds[0].plan.method_name == "corrected" and all(verdict["passed"] for verdict in verdicts)

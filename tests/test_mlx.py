@@ -102,6 +102,7 @@ def test_the_command_builds_verifies_and_times(wide):
     shown = qpipe(f"model={wide}", "target=mlx", RTN, *SMALL, "output=out").stdout
     assert "not on Metal's" in shown and "int4 affine g64" in shown
     assert report_of("out")["benchmark"]["modes"]["default"]["tokens_per_second"] > 0
+    assert "mlx-lm" in qpipe("compare", "out/model", f"model={wide}", *SMALL[:2], "output=compared").stdout
 
 
 @pytest.mark.parametrize(

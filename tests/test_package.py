@@ -1,6 +1,7 @@
 """The wheel, and the main job from it on a real model."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -96,3 +97,11 @@ assert not openvino_telemetry.Telemetry().consent and not dvc.analytics.is_enabl
 assert type(nncf.telemetry.telemetry).__name__ != "NNCFTelemetry"
 """
     subprocess.run([sys.executable, "-c", code], env=env | {"HOME": str(Path.cwd())}, check=True)
+
+
+def test_what_only_linux_has_is_in_one_module():
+    marks = re.compile(
+        r"/proc/|/sys/|sched_getaffinity|ru_maxrss|RWF_|MALLOC_|sys\.platform|prctl|posix_fadvise|O_TMPFILE"
+    )
+    found = [path.name for path in (ROOT / "qpipe").rglob("*.py") if marks.search(path.read_text("utf-8"))]
+    assert found == ["machine.py"]

@@ -1,6 +1,10 @@
 """What is particular to the names and settings of an MLX checkpoint."""
 
-from qpipe.support.files import Json
+from contextlib import suppress
+from pathlib import Path
+
+from qpipe.errors import QpipeError
+from qpipe.support.files import Json, read_json
 
 PARTS = ("weight", "scales", "biases")
 _STACK = ".switch_mlp."
@@ -11,6 +15,12 @@ def settings_in(config: Json) -> Json:
     """Empty for any other checkpoint."""
     stated = config.get("quantization")
     return stated | {"quant_method": "mlx"} if isinstance(stated, dict) and "bits" in stated else {}
+
+
+def is_checkpoint(folder: Path) -> bool:
+    with suppress(QpipeError):  # no config, or a damaged one
+        return folder.is_dir() and bool(settings_in(read_json(folder / "config.json")))
+    return False
 
 
 def grid_of(layer: str, settings: Json) -> Json:

@@ -25,9 +25,8 @@ _DISK_WORDS = ("No space left", "quota exceeded", "File too large", "iostream er
 
 
 def child_environment() -> dict[str, str]:
-    """With an arena for each of the solver's threads, glibc would keep what each has freed from the others."""
-    arenas = {"MALLOC_ARENA_MAX": str(machine.cores() // 4 + 1)}
-    return {DRIVER: str(os.getpid()), "QPIPE_CACHE": str(cache_folder()), "PYTHONUTF8": "1", **arenas}
+    own = {DRIVER: str(os.getpid()), "QPIPE_CACHE": str(cache_folder()), "PYTHONUTF8": "1"}
+    return own | machine.allocator_variables()
 
 
 def is_disk_error(error: Exception) -> bool:

@@ -1,15 +1,17 @@
-"""What this machine has: cores, memory, disk."""
+"""What this machine has: cores, memory, disk. All that is particular to Linux is here, with a way for macOS."""
 
 import os
 import platform
 import resource
 import shutil
+import sys
 from pathlib import Path
 
 import psutil
 
 from qpipe.support.files import existing_parent
 
+DONT_CACHE = 0x80 if sys.platform == "linux" else 0  # preadv's RWF_DONTCACHE, from Linux 6.14
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -53,6 +55,16 @@ def peak_memory() -> int:
     if status.exists():  # getrusage would count the parent's peak from before this program started
         return next(int(line.split()[1]) * 1024 for line in status.read_text("utf-8").splitlines() if "VmHWM" in line)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def childrens_peak_memory() -> int:
+    """Of the largest that has ended."""
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def allocator_variables() -> dict[str, str]:
+    """With an arena for each of the solver's threads, glibc would keep what each has freed from the others."""
+    return {"MALLOC_ARENA_MAX": str(cores() // 4 + 1)}
 
 
 def saturates_int8() -> bool:

@@ -2,12 +2,9 @@
 
 import errno
 import os
-import sys
 from typing import Any
 
 from qpipe.support import machine
-
-_DONT_CACHE = 0x80 if sys.platform == "linux" else 0  # RWF_DONTCACHE, from Linux 6.14
 
 
 def fits_page_cache(size: int) -> bool:
@@ -21,7 +18,7 @@ def read_into(handle: int, buffer: Any, offset: int, cache: bool) -> int:
     Without `cache`, pages that are in memory are used and others are not kept. Reusing a few pages is several times
     faster than claiming new ones, in a virtual machine above all.
     """
-    view, done, flags = memoryview(buffer), 0, 0 if cache else _DONT_CACHE
+    view, done, flags = memoryview(buffer), 0, 0 if cache else machine.DONT_CACHE
     while done < len(view):
         try:
             count = os.preadv(handle, [view[done:]], offset + done, flags)

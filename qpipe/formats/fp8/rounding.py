@@ -56,7 +56,7 @@ def _round(weights: Array, importance: Array, candidates: Array, codes: Array, s
 
 def round_rows(fmt: Fp8Format, scale: float, importance: Array, weights: Array) -> tuple[Quantized, Array]:
     """`scale` is the tensor's, if it has one. The rows are no more than a tile's."""
-    rows, candidates = len(weights), np.float32(scale)
+    rows, candidates = len(weights), np.array(scale, np.float32)
     if fmt.scope == "row":
         covering = np.maximum(np.abs(weights).max(1) / np.float32(FP8_LARGEST), SMALLEST_SCALE)
         candidates = narrowed(covering[:, None, None] * _MULTIPLES, "bfloat16")

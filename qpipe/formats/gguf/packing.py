@@ -8,7 +8,7 @@ from qpipe.checkpoint.tensors import Array
 from qpipe.formats.base import Format, Quantized
 from qpipe.formats.fp4 import Fp4Format
 from qpipe.formats.gguf import BlockFormat
-from qpipe.formats.gguf.types import BLOCK_TYPES, MXFP4, BlockType
+from qpipe.formats.gguf.types import BLOCK_TYPES, FP4_TYPES, BlockType
 from qpipe.formats.integer import IntegerFormat
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def pack_blocks(kind: BlockType, codes: Array, fitted: Array) -> Quantized:
 def holding_type(fmt: Format, inputs: int) -> BlockType | None:
     """The type that stores a format with no change of any value."""
     if isinstance(fmt, Fp4Format):
-        return None if fmt.has_global_scale else MXFP4
+        return FP4_TYPES[fmt.name]
     if not isinstance(fmt, IntegerFormat):
         return fmt.kind if isinstance(fmt, BlockFormat) else None
     is_held = fmt.symmetric and fmt.bits in (4, 8) and fmt.group(inputs) % 32 == 0
@@ -95,8 +95,8 @@ def block_rows(weight: Quantized, rows: Array | slice) -> Array:
     assert kind is not None
     codes, halves = weight.codes[rows], weight.scales[rows]
     if isinstance(weight.format, Fp4Format):
-        nibbles = merged(np.stack([codes, codes >> 4], 2).reshape(halves.size, -1), 4, 16)
-        return np.concatenate([halves.reshape(-1, 1), nibbles], 1).reshape(len(codes), -1)
+        nibbles = merged(np.stack([codes, codes >> 4], 2).reshape(-1, kind.values), 4, kind.group // 2)
+        return np.concatenate([halves.reshape(len(nibbles), -1), nibbles], 1).reshape(len(codes), -1)
     if isinstance(weight.format, IntegerFormat):
         halves = halves.repeat(weight.shape[1] // 32 // halves.shape[1], axis=1)
         levels = weight.format.unpack(codes).view(np.uint8)

@@ -26,7 +26,7 @@ class BlockType:
 
     @property
     def values(self) -> int:
-        return 256 if self.scales else 32
+        return 256 if self.scales else 64 if self.group == 16 else 32
 
     @property
     def has_offset(self) -> bool:
@@ -64,7 +64,8 @@ BLOCK_TYPES = {
         BlockType("q8_0", 8, 34, -127),
     )
 }
-MXFP4 = BlockType("mxfp4", 4, 17, -6)  # which holds `Fp4Format`'s codes and scales
+# These hold `Fp4Format`'s codes and scales. NVFP4's global scale is a tensor of its own.
+FP4_TYPES = {kind.name: kind for kind in (BlockType("mxfp4", 4, 17, -6), BlockType("nvfp4", 4, 36, -6, 16))}
 
 
 def fitting(name: str, inputs: int) -> BlockType | None:

@@ -143,9 +143,9 @@ def _code(
                     _closest((near, cell, wanted, first, costs, start, length, found))
                     best = found[0]
                     for place in range(np.uint64(length)):
-                        column, sign = np.uint64(start) + first + place, signs[first + place]
-                        codes[row, candidate, column] = sign * np.float32(entries[cell, best] + 1)
-                        values[row, candidate, column] = sign * np.float32(near[cell, place, best]) * scale
+                        index, sign = np.uint64(start) + first + place, signs[first + place]
+                        codes[row, candidate, index] = sign * np.float32(entries[cell, best] + 1)
+                        values[row, candidate, index] = sign * np.float32(near[cell, place, best]) * scale
                 for back in range(RUN):
                     at = start + RUN - 1 - back
                     error = weights[row, at] - values[row, candidate, at]

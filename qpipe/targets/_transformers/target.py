@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+from qpipe.checkpoint import mlx
 from qpipe.config.schema import BenchmarkSettings
 from qpipe.errors import Findings
 from qpipe.model.info import ModelInfo
@@ -50,6 +51,7 @@ class TransformersTarget(Target):
         """One runtime takes all of these formats, so whichever of their targets is asked first answers for them."""
         weights = any(map(any, map(build.glob, ("*.safetensors", "*.bin", "*.pt"))))
         is_own = (build / "config.json").is_file() and weights and not any(build.glob("*.xml"))
+        is_own = is_own and not mlx.is_checkpoint(build)
         return [path for path in build.iterdir() if path.is_file()] if is_own else []
 
     def open(self, build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:

@@ -23,6 +23,7 @@ from qpipe.targets.gguf.vision import PROJECTORS, projector_of
 from qpipe.targets.gguf.vocabulary import splitting_of
 
 DEVICES = ("cpu", "gpu")
+NVFP4_ARCHITECTURES = ("llama", "qwen3", "qwen3moe")
 _BUDGET_TYPES = ("iq2_s", "q2_k", "iq3_xxs", "iq3_s", "q3_k", "iq4_xs", "q4_k", "q5_k", "q6_k", "q8_0")
 _USE_BLOCKS = "use a recipe of GGUF's own, such as quant=q4_k_m or quant=q8_0"
 
@@ -30,9 +31,6 @@ _USE_BLOCKS = "use a recipe of GGUF's own, such as quant=q4_k_m or quant=q8_0"
 def check_recipe(quant: QuantSettings, device: str, findings: Findings) -> None:
     check_device(device, DEVICES, findings)
     refuse_gpu_recipes(quant, "GGUF", findings)
-    if quant.fp4 == "nvfp4":
-        cause = "qpipe writes no NVFP4 for GGUF, whose blocks have no place for the global scale."
-        findings.refuse(cause, "use quant=mxfp4, or quant=iq4_xs for less error at that size.")
     if quant.activation_bits:
         findings.refuse("GGUF has no place for the ranges of activations.", "use quant=q8_0.")
     elif quant.bits and not (quant.block or quant.symmetric or quant.has_budget):
@@ -71,7 +69,7 @@ def check_model(info: ModelInfo, findings: Findings) -> None:
 
 def check_formats(info: ModelInfo, formats: dict[str, Format], settings: Settings, findings: Findings) -> None:
     quant, shapes = settings.quant, {own.name: own.shape for own in info.linears}
-    if quant.fp8 or quant.fp4 == "nvfp4" or (quant.bits in (2, 3) and not quant.block):  # `check_recipe` has refused it
+    if quant.fp8 or (quant.bits in (2, 3) and not quant.block):  # `check_recipe` has refused it
         return
     if not formats and info.has_routers and "verify" in settings.stages and settings.verify.max_kl is None:
         findings.note(
@@ -83,6 +81,9 @@ def check_formats(info: ModelInfo, formats: dict[str, Format], settings: Setting
         for name, fmt in formats.items()
         if not (isinstance(fmt, IntegerFormat) and not fmt.symmetric)
     }
+    if quant.fp4 == "nvfp4" and (obstacle := _nvfp4_obstacle(info, formats, quant)):
+        findings.refuse(obstacle, "use quant=mxfp4, or quant=iq4_xs for less error at that size.")
+        return
     if unfit := [name for name, kind in held.items() if kind is None or shapes[name][1] % kind.values]:
         cause = f"GGUF's types have a scale for every 32 inputs, which does not fit the groups of {some_of(unfit)}."
         findings.refuse(cause, f"set quant.group_size to a multiple of 32, or {_USE_BLOCKS}.")
@@ -116,6 +117,16 @@ def check_formats(info: ModelInfo, formats: dict[str, Format], settings: Setting
     if quant.imatrix and quant.block:
         with findings.collect():
             read_imatrix(Path(quant.imatrix).expanduser(), info, set(formats))
+
+
+def _nvfp4_obstacle(info: ModelInfo, formats: dict[str, Format], quant: QuantSettings) -> str | None:
+    if (architecture := blueprint_of(info).architecture) not in NVFP4_ARCHITECTURES:
+        known = ", ".join(NVFP4_ARCHITECTURES)
+        return f"llama.cpp is known to apply NVFP4's global scales in {known}, and not in {architecture}."
+    if quant.all_layers or quant.has_budget:
+        return "llama.cpp has no global scale for the embedding, which quant.all_layers or a budget can give NVFP4."
+    unfit = [own.name for own in info.linears if own.block is not None and own.name in formats and own.shape[1] % 64]
+    return f"GGUF's NVFP4 has blocks of 64 inputs, which do not fill {some_of(unfit, 2)}." if unfit else None
 
 
 def _size_of(entry: Entry, fmt: Format | None) -> int:

@@ -18,7 +18,7 @@ _DRAWS = 12
 def _rounded(kind: str, inputs: Tensor) -> Tensor:
     if kind in _FLOATS:
         return inputs.to(_FLOATS[kind]).float()
-    groups = inputs.unflatten(-1, (-1, GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0]))
+    groups = inputs.unflatten(-1, (-1, 256 if GGML_QUANT_SIZES[GGMLQuantizationType[kind]][0] == 256 else 32))
     steps = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-30)
     return ((groups / steps).round() * steps).flatten(-2)
 

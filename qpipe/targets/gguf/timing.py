@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import resource
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from qpipe.config.schema import BenchmarkSettings
 from qpipe.errors import failure
+from qpipe.support import machine
 from qpipe.support.files import Json
 from qpipe.support.processes import exit_with_parent
 from qpipe.targets import timings
@@ -38,5 +38,5 @@ def _time(file: Path, settings: BenchmarkSettings, threads: int) -> Json:
     (one_token,) = bench(0, 1, "-r", 1, "--no-warmup")
     load_seconds = time.perf_counter() - start - one_token
     prompt_seconds, new_seconds = bench(settings.prompt_tokens, settings.new_tokens, "-r", settings.runs)
-    memory = 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    memory = machine.childrens_peak_memory()
     return timings.mode(load_seconds, prompt_seconds, settings.new_tokens / new_seconds, memory)

@@ -40,6 +40,7 @@ def write_build(
     tensors += [
         Tensor(own.name, stored_type(model, own), own.shape, partial(_pieces, model, own)) for own in blueprint.entries
     ]
+    tensors += [_global_scales(model, own) for own in blueprint.entries if stored_type(model, own) == "NVFP4"]
     in_blocks = {tensor.dtype for tensor in tensors if tensor.name.startswith("blk.")}
     keys |= {"general.file_type": file_type(in_blocks), "general.quantization_version": 2}
     keys |= sampling_keys(side_files) | tokenizer_keys(load_tokenizer(side_files), side_files, model.info.vocab_size)
@@ -59,6 +60,12 @@ def write_build(
         write_imatrix(model, folder / IMATRIX_FILE)
     for path in folder.iterdir():
         saved(path)
+
+
+def _global_scales(model: QuantizedModel, entry: Entry) -> Tensor:
+    """One, or one for each expert."""
+    scales = [np.asarray(model.quantized(layer).zeros)[0, 0] for layer in entry.layers]
+    return small_tensor(entry.name.removesuffix("weight") + "scale", np.array(scales))
 
 
 def stored_type(model: QuantizedModel, entry: Entry) -> str:

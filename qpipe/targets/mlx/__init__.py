@@ -4,13 +4,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from qpipe.checkpoint.mlx import settings_in
+from qpipe.checkpoint.mlx import is_checkpoint
 from qpipe.checkpoint.tensors import Array
 from qpipe.config.schema import BenchmarkSettings
 from qpipe.errors import Findings
 from qpipe.model.info import ModelInfo
 from qpipe.solver.store import QuantizedModel
-from qpipe.support.files import Json, read_json
+from qpipe.support.files import Json
 from qpipe.targets.base import Request, Target
 from qpipe.targets.mlx import accepts
 from qpipe.targets.trial import Outcome, Runner, Trial
@@ -42,15 +42,14 @@ class Mlx(Target):
         write_build(model, folder, saved)
 
     def files_of(self, build: Path) -> list[Path]:
-        is_own = (
-            accepts.installed() and (build / "config.json").is_file() and settings_in(read_json(build / "config.json"))
-        )
-        return [path for path in build.iterdir() if path.is_file()] if is_own else []
+        return [path for path in build.iterdir() if path.is_file()] if is_checkpoint(build) else []
 
     def runnable(self, tokens: Array, tokenizer: Any, info: ModelInfo) -> Array:
         return tokens[:, : accepts.exact_context(info)]
 
     def open(self, build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
+        if not accepts.installed():
+            raise RuntimeError("mlx-lm is not installed (qpipe's extra `mlx` has it).")
         from qpipe.targets.mlx.running import open_build
 
         return open_build(build)
