@@ -21,8 +21,8 @@ from qpipe.report.sweep import write_sweep_reports
 USAGE = """usage: qpipe compare BUILD ... [model=SOURCE] [verify.*=...] [benchmark.*=...] [output=DIR]
 
 One table, CSV and page for existing builds: qpipe's output folders, folders of them, and other tools' OpenVINO, GGUF,
-GPTQ, AWQ and compressed-tensors builds. Those without a verdict are scored against model=, by default the source of
-the first qpipe build. The reports go to outputs/compare."""
+GPTQ, AWQ, compressed-tensors and MLX builds. Those without a verdict are scored against model=, by default the source
+of the first qpipe build. The reports go to outputs/compare."""
 _SOURCE_KEYS, _OTHER_KEYS = ("model", "arch"), ("verify", "benchmark", "threads")
 
 
