@@ -101,7 +101,7 @@ assert type(nncf.telemetry.telemetry).__name__ != "NNCFTelemetry"
 
 def test_what_only_linux_has_is_in_one_module():
     marks = re.compile(
-        r"/proc/|/sys/|sched_getaffinity|ru_maxrss|RWF_|MALLOC_|sys\.platform|prctl|posix_fadvise|O_TMPFILE"
+        r"/proc/|/sys/|sched_getaffinity|ru_maxrss|RWF_|GLIBC_|sys\.platform|prctl|posix_fadvise|O_TMPFILE"
     )
     found = [path.name for path in (ROOT / "qpipe").rglob("*.py") if marks.search(path.read_text("utf-8"))]
     assert found == ["machine.py"]

@@ -25,8 +25,7 @@ _DISK_WORDS = ("No space left", "quota exceeded", "File too large", "iostream er
 
 
 def child_environment() -> dict[str, str]:
-    own = {DRIVER: str(os.getpid()), "QPIPE_CACHE": str(cache_folder()), "PYTHONUTF8": "1"}
-    return own | machine.allocator_variables()
+    return {DRIVER: str(os.getpid()), "QPIPE_CACHE": str(cache_folder()), "PYTHONUTF8": "1"}
 
 
 def is_disk_error(error: Exception) -> bool:

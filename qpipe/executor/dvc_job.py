@@ -25,6 +25,7 @@ from qpipe.executor.outputs import is_intact, md5
 from qpipe.executor.pipeline import stage_definitions
 from qpipe.executor.remote import Remote
 from qpipe.executor.stage_process import DVC_STATE, scratch_folder
+from qpipe.support import machine
 from qpipe.support.environment import cache_folder, temporary_variables
 from qpipe.support.files import locked, write_text
 from qpipe.support.quiet import working
@@ -110,7 +111,8 @@ class DvcJob:
     def _run(self, stage: str, force: bool) -> None:
         with self._repo() as repo:
             try:
-                with temporary_variables({DVC_STATE: repo.site_cache_dir}):
+                allocator = machine.allocator_variables() if stage == "quantize" else {}
+                with temporary_variables({DVC_STATE: repo.site_cache_dir, **allocator}):
                     repo.reproduce(stage, single_item=True, force=force)
             except DvcException as error:
                 cause: Any = error.__cause__

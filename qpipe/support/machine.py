@@ -63,8 +63,14 @@ def childrens_peak_memory() -> int:
 
 
 def allocator_variables() -> dict[str, str]:
-    """With an arena for each of the solver's threads, glibc would keep what each has freed from the others."""
-    return {"MALLOC_ARENA_MAX": str(cores() // 4 + 1)}
+    """For the solver. By default glibc's heap grows to twice what is in use.
+
+    Each thread's arena keeps what it has freed, and small cached pieces keep freed tensors from merging.
+    """
+    settings = {"arena_max": cores() // 4 + 1, "tcache_count": 0, "mxfast": 0, "hugetlb": 1}
+    settings |= {"mmap_threshold": 2**25, "trim_threshold": 2**28}
+    words = [*(f"glibc.malloc.{key}={value}" for key, value in settings.items()), os.environ.get("GLIBC_TUNABLES")]
+    return {"GLIBC_TUNABLES": ":".join(filter(None, words))}
 
 
 def saturates_int8() -> bool:
