@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qpipe.solver import int16
 from qpipe.solver.int16_loops import RUN
-from qpipe.solver.products import exact_product, gains_by_integers
+from qpipe.solver.products import exact_product, gains_by_integers, linear
 from qpipe.solver.workers import Workers, chunks
 
 _TOKENS_A_CHUNK, _TOKENS_A_TASK, _ROWS_A_TASK = 2048, 256, 288
@@ -63,10 +63,10 @@ def measure(sample: Sample, tokens: int, followed: int, workers: Workers, weight
     """
     split = followed or tokens
     first, second = split // HELD_OUT, split + (tokens - split) // HELD_OUT
-    held, fit = sums(sample, 0, first, workers), sums(sample, first, split, workers)
+    held, fit = (
+        _shortfalls(sample, *own, workers, weight if followed else None) for own in ((0, first), (first, split))
+    )
     for hessians, rest in ((held, (split, second)), (fit, (second, tokens))):
-        if weight is not None:
-            _subtract_outputs(hessians, weight, workers)
         if split < tokens:
             sums(sample, *rest, workers, hessians.hessian)
         if hessians.cross is not None:  # scaling it up in full would scale up its noise too
@@ -74,14 +74,25 @@ def measure(sample: Sample, tokens: int, followed: int, workers: Workers, weight
     return Statistics(fit, held, tokens)
 
 
-def _subtract_outputs(hessians: Hessians, weight: Tensor, workers: Workers) -> None:
-    """The two sums nearly cancel, and what is left is divided by the Hessian: rounding that would show."""
+def _shortfalls(sample: Sample, start: int, stop: int, workers: Workers, weight: Tensor | None) -> Hessians:
+    """The layer's outputs are subtracted token by token, or from the sums, whichever is less work."""
+    if weight is None:
+        return sums(sample, start, stop, workers)
+
+    def short(rows: slice) -> tuple[Tensor, Tensor | None]:
+        inputs, target = sample(rows)
+        return inputs, None if target is None else target - linear(inputs, weight)
 
     def subtract(rows: slice) -> None:
-        if hessians.cross is not None:
-            hessians.cross[rows] -= exact_product(weight[rows], hessians.hessian)
+        """The two sums nearly cancel, and what is left is divided by the Hessian: rounding that would show."""
+        if found.cross is not None:
+            found.cross[rows] -= exact_product(weight[rows], found.hessian)
 
+    if stop - start < 1.5 * weight.shape[1]:
+        return sums(short, start, stop, workers)
+    found = sums(sample, start, stop, workers)
     workers.map(subtract, workers.pieces(len(weight), _ROWS_A_TASK))
+    return found
 
 
 def sums(sample: Sample, start: int, stop: int, workers: Workers, onto: Tensor | None = None) -> Hessians:
