@@ -13,9 +13,9 @@ HELD_BACK_TOKENS = 4096  # on which high effort has to beat normal
 GUIDANCE_TOKENS, _WIDEST_TILE = 65_536, 1536
 TOWERS_AT_ONCE = 4  # images that a vision part encodes side by side, each on one thread
 _GPU_FLOPS = 2e13
-# Fitted to SmolLM2-135M and Mistral-7B's shape, in the flops of large products that take as long.
-_EFFICIENCY = 0.78  # of the solver's products
-_A_VALUE, _A_WEIGHT, _A_SEARCH, _A_COLUMN = 400, 5000, 2400, 2.5e6  # an activation, a weight, and a layer's input
+# Fitted to SmolLM2-135M and Mistral-7B's shape.
+_EFFICIENCY = 1.2  # of the solver's products, most of them in integers, against large ones in float32
+_A_VALUE, _A_WEIGHT, _A_SEARCH, _A_COLUMN = 8, 45, 22, 60_000  # ns for an activation, a weight, and a layer's input
 _ATTENDED = 512  # tokens in a sample, about
 _START = 10  # seconds
 _SPILLED_A_SECOND = 4e8  # bytes of activations, in each block
@@ -45,16 +45,21 @@ def activation_bytes(info: ModelInfo, tokens: float) -> float:
     return 4 * tokens * (6 * info.hidden_size + info.widest_input)
 
 
+def _as_flops(nanoseconds: float) -> float:
+    """Of work that wider vector instructions do not speed up."""
+    return nanoseconds * 1e-9 * _EFFICIENCY * flops_a_thread()
+
+
 def _forward_flops(info: ModelInfo) -> float:
     """Of one token in the blocks."""
     weights = sum(own.count * info.share_of_tokens(own) for block in info.by_block for own in block)
-    others = 4 * _ATTENDED * info.hidden_size + _A_VALUE * activation_bytes(info, 1) / 4
+    others = 4 * _ATTENDED * info.hidden_size + _as_flops(_A_VALUE) * activation_bytes(info, 1) / 4
     return 2 * weights + others * len(info.blocks)
 
 
 def _head_flops(info: ModelInfo, products: int) -> float:
     """Of one token, with its softmax."""
-    return 2 * products * info.head.count + _A_VALUE * info.vocab_size
+    return 2 * products * info.head.count + _as_flops(_A_VALUE) * info.vocab_size
 
 
 def _seconds(flops: float, threads: int) -> float:
@@ -85,7 +90,7 @@ def _guidance(info: ModelInfo, tokens: int, threads: int, gpu: bool) -> tuple[fl
     guided, blocks = [own for own in info.linears if is_guided(own)], len(info.blocks)
     tiles, wave = sum(own.shape[0] * tile_of(own.shape[0]) for own in guided), min(tokens, wave_tokens(gpu))
     flops = min(tokens, GUIDANCE_TOKENS) * (3 * _forward_flops(info) + _head_flops(info, 2) + tiles)
-    flops += sum(own.count * (tile_of(own.shape[0]) + own.shape[1] + _A_WEIGHT) for own in guided)
+    flops += sum(own.count * (tile_of(own.shape[0]) + own.shape[1] + _as_flops(_A_WEIGHT)) for own in guided)
     kept, gradients = 4 * wave * info.hidden_size * blocks, 4 * wave * sum(own.shape[0] for own in guided) / blocks
     weights = min(4 * info.parameters / blocks, BACKWARD_WEIGHT_BYTES)
     logits = min(threads, wave / _ATTENDED) * 16 * _ATTENDED * info.vocab_size
@@ -102,10 +107,10 @@ def solver_cost(info: ModelInfo, use: Techniques, tokens: int, threads: int, gpu
         hessians = share * tokens * inputs * (inputs + 256) + (share == 1) * 2 * followed * inputs * hidden
         factors = (4 if use.trials else 1) * inputs / 3 + outputs * (1 + 2 * (share == 1) * bool(followed))
         loops = outputs * inputs * (_A_WEIGHT + use.search * _A_SEARCH) + _A_COLUMN * inputs * len(group)
-        return hessians + use.feedback * inputs**2 * factors + (not gpu) * loops
+        return hessians + use.feedback * inputs**2 * factors + (not gpu) * _as_flops(loops)
 
     flops = (tokens + followed) * _forward_flops(info) + sum(map(solving, [*groups, [info.head]]))
-    flops += (not info.tied) * info.embedding.count * _A_WEIGHT
+    flops += (not info.tied) * info.embedding.count * _as_flops(_A_WEIGHT)
     flops += budget * 8 * info.active_parameters * min(tokens, SENSITIVITY_TOKENS)
     lanes = pass_cost(info, tokens + followed, threads)
     disk = lanes.disk + budget * 4 * min(tokens, SENSITIVITY_TOKENS) * hidden * blocks

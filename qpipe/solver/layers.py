@@ -1,5 +1,6 @@
 """Solves the matrices that read one input. Trials on some of their rows, on held-out tokens, pick the settings."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -18,7 +19,8 @@ from qpipe.solver.trials import Trial
 from qpipe.solver.workers import Workers
 from qpipe.support.files import Json
 
-DAMPINGS = (0.05, 0.15, 0.5)
+DAMPINGS = (0.05, 0.15, 0.5, 1.5)
+_STILL_FALLING = 0.85  # the last damping is tried if the one before it took the loss below this share
 PLAIN_DAMPING = 0.1  # of the columns' weights where there is no error compensation
 _SCALING_ROWS = 1024
 
@@ -95,12 +97,16 @@ def _choose(
     best, damping, singular = diagonal_factor(hessian, order, PLAIN_DAMPING), None, False
     errors = trial.rounding_errors()
     plain = lowest = trial.losses(errors)
-    dampings = DAMPINGS if use.trials else DAMPINGS[1:2] if seen.tokens >= 4 * len(hessian) else DAMPINGS[2:]
+    dampings = DAMPINGS if use.trials else DAMPINGS[1:2] if seen.tokens >= 4 * len(hessian) else DAMPINGS[2:3]
+    losses = list[float]()
     for candidate in dampings if use.feedback else ():
+        if len(losses) == 3 and not losses[2] < _STILL_FALLING * losses[1]:
+            break
         workers.set_aside(best.lower)
         factor = factorize(hessian, order, candidate, workers)
         singular |= candidate == dampings[0] and conditions.is_singular(hessian, factor, candidate)
-        if factor and sum(found := trial.expected(factor, errors)) < sum(lowest):
+        losses.append(sum(found := trial.expected(factor, errors)) if factor else math.inf)
+        if factor and losses[-1] < sum(lowest):
             best, lowest, damping = factor, found, candidate
         elif damping:  # past the best one
             break
