@@ -52,6 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     own.add_argument("--scoring", default="default", help="as verify.source takes it")
     own.add_argument("--recipes", nargs="*", default=["q4_k_m"], help="built with calibration")
     own.add_argument("--data-free", nargs="*", default=[], help="recipes built without")
+    own.add_argument("--budgets", nargs="*", default=[], help="those of --recipes whose size a budget is given too")
     own = command(llama_cpp.gguf_scale, real_model=False)
     own.add_argument("--layers", nargs="+", type=int, default=[32])
     own.add_argument("--recipes", nargs="+", default=["q4_k_m"])

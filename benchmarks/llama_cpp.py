@@ -64,6 +64,13 @@ def _quantize(floats: Path, recipe: str, *options: str | Path) -> tuple[Path, Us
     return built, _step(floats.parent, "llama-quantize", *options, floats, built, recipe, machine.cores())
 
 
+def _importance(floats: Path, source: Path, samples: list[list[int]]) -> tuple[Path, Usage]:
+    text, matrix = floats.with_name("samples.txt"), floats.with_name("imatrix.gguf")
+    text.write_text("".join(load_tokenizer(source).batch_decode(samples)), "utf-8")
+    counting = ("llama-imatrix", "-m", floats, "-f", text, "-o", matrix, "-c", len(samples[0]), "-t", machine.cores())
+    return matrix, _step(floats.parent, *counting, "--no-ppl")
+
+
 def _row(file: Path, *steps: Usage) -> Json:
     seconds, memory = round(sum(own.seconds for own in steps), 1), max(own.memory_bytes for own in steps)
     return {"seconds": seconds, "memory_bytes": memory, "bytes": file.stat().st_size}
@@ -92,29 +99,35 @@ def gguf(options: argparse.Namespace, work: Path) -> None:
     source = folder_of(options.model)
     words, scoring = share_calibration(source, options.calibration, work), scoring_samples(source, options.scoring)
     expected, (floats, converting) = source_logits(source, scoring), _convert(source, "f16", work)
-    text, matrix = floats.with_name("samples.txt"), floats.with_name("imatrix.gguf")
     samples = json.loads((work / "samples.json").read_text("utf-8"))
-    text.write_text("".join(load_tokenizer(source).batch_decode(samples)), "utf-8")
-    counting = ("llama-imatrix", "-m", floats, "-f", text, "-o", matrix, "-c", len(samples[0]), "-t", machine.cores())
-    steps = [converting, _step(floats.parent, *counting, "--no-ppl")] if options.recipes else []
+    matrix, counting = _importance(floats, source, samples)
+
+    def by_qpipe(*words: str) -> Json:
+        built = build_with_qpipe(source, work / "qpipe", "target=gguf", *words)
+        return _row(built.folder / "model.gguf", built.usage) | _score(built.folder / "model.gguf", scoring, expected)
+
     for recipe, calibrated in [*((own, True) for own in options.recipes), *((own, False) for own in options.data_free)]:
         file, usage = _quantize(floats, recipe, *(("--imatrix", matrix) if calibrated else ()))
-        peer = _row(file, *(steps if calibrated else [converting]), usage) | _score(file, scoring, expected)
+        peer = _row(file, converting, *([counting] if calibrated else []), usage) | _score(file, scoring, expected)
         method = words if calibrated else ("quant.method=rtn",)
-        built = build_with_qpipe(source, work / "qpipe", "target=gguf", f"quant={recipe}", *method)
-        own = _row(built.folder / "model.gguf", built.usage) | _score(built.folder / "model.gguf", scoring, expected)
+        own = by_qpipe(f"quant={recipe}", *method)
         _show({"recipe": recipe, "calibrated": calibrated}, own, peer)
+        if calibrated and recipe in options.budgets:
+            chosen = by_qpipe(f"quant={recipe}", f"quant.max_size={own['bytes']}B", *method)
+            share = round(chosen["kl"] / own["kl"], 4)
+            print(json.dumps({"budget_of": recipe, **chosen, "kl_as_a_share": share}), flush=True)
 
 
 def gguf_scale(options: argparse.Namespace, work: Path) -> None:
-    """Time and memory without data at Mistral-7B's shape."""
+    """Time and memory without data at Mistral-7B's shape. The i-quants' importance matrix is not timed."""
     for layers in options.layers:
         source = write_mistral_shape(work / f"mistral-{layers}", layers, folder_of("smollm2_135m"))
         floats, converting = _convert(source, "bf16", work)
-        peers = {}
+        peers, needy = {}, [own for own in options.recipes if own.startswith("iq")]
+        matrix = _importance(floats, source, scoring_samples(source, "default")[:, :64].tolist())[0] if needy else ""
         for recipe in options.recipes:
-            file, usage = _quantize(floats, recipe)
-            peers[recipe] = _row(file, converting, usage)
+            file, usage = _quantize(floats, recipe, *(("--imatrix", matrix) if recipe in needy else ()))
+            peers[recipe] = _row(file, converting, usage) | {"seconds_in_llama_quantize": usage.seconds}
         floats.unlink()  # as large as the source
         for recipe, peer in peers.items():
             built = build_with_qpipe(source, work / "qpipe", "target=gguf", f"quant={recipe}", "quant.method=rtn")
