@@ -38,6 +38,7 @@ def pytest_terminal_summary(terminalreporter):
 def own_machine(tmp_path_factory):
     """One worker's benchmark does not hold up the other's tests, nor anyone's real runs."""
     os.environ["QPIPE_LOCKS"] = str(tmp_path_factory.mktemp("locks"))
+    os.environ["QPIPE_RUNTIMES"] = str(tmp_path_factory.mktemp("runtimes"))  # the tests' are on the PATH
 
 
 @pytest.fixture(scope="session", autouse=True)

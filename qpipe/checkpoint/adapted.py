@@ -32,7 +32,7 @@ class Adapted(Source):
         kept |= {*fnmatch.filter(adapter.files, NAMED_TEMPLATES)}
         self._owners = dict.fromkeys(base.files - {*own_tokenizer, *ADAPTER_WEIGHTS}, base)
         self._owners |= dict.fromkeys(adapter.files & kept, adapter)
-        self._places = [adapter.folder, base.folder]
+        self._parts = [adapter, base]
         targets = {name: str(owner.folder / name) for name, owner in self._owners.items()}
         self.folder, self.files = cache_folder() / "sources" / digest(targets), set(targets)
         self.label, self.revision = f"{adapter.label} on {base.label}", adapter.revision or base.revision
@@ -43,7 +43,11 @@ class Adapted(Source):
 
     @property
     def places(self) -> list[Path]:
-        return self._places
+        return [own.folder for own in self._parts]
+
+    @property
+    def parts(self) -> list[Source]:
+        return self._parts
 
     def header(self, file: str) -> dict[str, TensorInfo]:
         return self._owners[file].header(file)

@@ -15,7 +15,7 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 
 from qpipe.checkpoint.lora import ADAPTER_CONFIG
 from qpipe.checkpoint.pickles import read_pickle
-from qpipe.checkpoint.source import INDEX_FILE, NAMED_TEMPLATES, PICKLE_INDEX_FILE, Source
+from qpipe.checkpoint.source import INDEX_FILE, NAMED_TEMPLATES, PICKLE_INDEX_FILE, TERMS, Source
 from qpipe.checkpoint.tensors import TensorInfo
 from qpipe.config.schema import ModelSettings
 from qpipe.errors import Refusal, one_line, refusal
@@ -105,7 +105,7 @@ class Repository(Source):
     """One commit of a repository. The side files are downloaded at once, the weights on `fetch`."""
 
     def __init__(self, model: ModelSettings, commit: str, paths: list[str]) -> None:
-        self.label, self.revision = model.id, commit
+        self.label, self.repository, self.revision, self._paths = model.id, model.id, commit, paths
         self._subfolder = PurePosixPath(model.subfolder or "")
         below = [
             own.relative_to(self._subfolder) for own in map(PurePosixPath, paths) if self._subfolder in own.parents
@@ -155,14 +155,20 @@ class Repository(Source):
             if file.endswith(".gguf") and self._asked != self.revision:
                 self._download(file, self._asked)  # no side file has recorded the branch's commit
 
+    def terms(self) -> dict[str, Path]:
+        """The subfolder's own win over those at the top."""
+        found = {
+            name: self._download(name, self.revision, at_top=True) for name in filter(TERMS.fullmatch, self._paths)
+        }
+        return found | {name: self._download(name, self.revision) for name in super().terms() if self._subfolder.parts}
+
     def _path(self, file: str) -> str:
         return str(self._subfolder / file)
 
-    def _download(self, file: str, revision: str | None) -> Path:
+    def _download(self, file: str, revision: str | None, at_top: bool = False) -> Path:
+        path = file if at_top else self._path(file)
         try:
-            return Path(
-                retried(lambda: hub.hf_hub_download(self.label, self._path(file), revision=revision))
-            ).absolute()
+            return Path(retried(lambda: hub.hf_hub_download(self.label, path, revision=revision))).absolute()
         except Exception as error:
             raise explain(error, self.label) from None
 
@@ -192,5 +198,7 @@ def _cached(model: ModelSettings) -> Source | None:
             return None
         if isinstance(found, str):
             commit = Path(found).parents[len(name.parts) - 1].name
-            return Source(Path(found).parent.absolute(), f"the cached copy of {model.id}", commit)
+            source = Source(Path(found).parent.absolute(), f"the cached copy of {model.id}", commit)
+            source.repository = model.id
+            return source
     return None

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from pathlib import Path
 
 import yaml
 
@@ -23,12 +24,16 @@ def origin_of(source: Source, model: ModelSettings) -> Json:
 
 
 def _card_of(source: Source) -> Json:
-    """A card that cannot be parsed says nothing, as on the Hub."""
     if _CARD not in source.files:
         return {}
     source.fetch(_CARD)
+    return card_fields(source.folder / _CARD)
+
+
+def card_fields(card: Path) -> Json:
+    """A card that cannot be parsed says nothing, as on the Hub."""
     with suppress(OSError, yaml.YAMLError):
-        match = _FRONT_MATTER.match((source.folder / _CARD).read_text("utf-8-sig", "replace"))
+        match = _FRONT_MATTER.match(card.read_text("utf-8-sig", "replace"))
         if match and isinstance(fields := yaml.load(match[1], yaml.BaseLoader), dict):  # the language "no" stays text
             listed = {key: own if isinstance(own := fields.get(key), list) else [own] for key in _FIELDS}
             texts = {key: [own for own in items if own and isinstance(own, str)] for key, items in listed.items()}

@@ -1,6 +1,7 @@
 """Where a checkpoint's files are. This module knows folders; `hub` adds repositories."""
 
 import fnmatch
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
@@ -28,6 +29,7 @@ SIDE_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES)
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 INDEX_FILE, PICKLE_INDEX_FILE = "model.safetensors.index.json", "pytorch_model.bin.index.json"
 NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+TERMS = re.compile(r"(?i)readme\.md|([\w.-]*(licen[cs]e|use_policy)[\w-]*|notice|copying)(\.(txt|md|pdf|model))?")
 
 
 def named_templates_in(folder: Path) -> list[str]:
@@ -51,6 +53,7 @@ class Source:
     """A folder of checkpoint files."""
 
     weight_files: list[str] | None = None  # where the names in the folder do not tell
+    repository: str | None = None  # its id on the Hub
 
     def __init__(self, folder: Path, label: str | None = None, revision: str | None = None) -> None:
         self.folder = folder
@@ -62,6 +65,15 @@ class Source:
     def places(self) -> list[Path]:
         """The folders that hold its files."""
         return [self.folder]
+
+    @property
+    def parts(self) -> list["Source"]:
+        """The folders and repositories that it is made of: an adapter, then its base."""
+        return [self]
+
+    def terms(self) -> dict[str, Path]:
+        """Its card and its licence files, on disk."""
+        return {name: self.folder / name for name in sorted(self.files) if TERMS.fullmatch(name)}
 
     @property
     def side_files(self) -> list[str]:

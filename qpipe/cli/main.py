@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from qpipe import errors
 from qpipe.support.environment import cache_folder, turn_off_telemetry
 
-_COMMANDS = ("stage", "list", "compare", "reproduce", "init", "gc")
+_COMMANDS = ("stage", "list", "compare", "reproduce", "init", "gc", "setup", "publish")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

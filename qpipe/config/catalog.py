@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from qpipe.config.mapping import Mapping
 from qpipe.config.typed import build
 from qpipe.errors import Findings, Problem, Refusal, nearest, one_line, refusal
+from qpipe.support.environment import temporary_variables
 from qpipe.support.files import MAX_NESTING, Json, read_text
 
 SHIPPED = Path(__file__).parent.parent / "conf"
@@ -90,7 +91,10 @@ class Catalog:
             raise refusal(f"no config folder has {name}.yaml at its top.", fix)
         if name not in options:
             cause = f"{group}={name} is not one of: {', '.join(sorted(options))}."
-            raise refusal(cause, f"did you mean {group}={nearest(name, options)}?")
+            meant = nearest(name, options, 0.6 if group == "target" else 0)  # no target is near another runtime
+            raise refusal(
+                cause, f"did you mean {group}={meant}?" if meant else "choose one whose files your runtime reads."
+            )
         return options[name]
 
     def mappings(self) -> list[Mapping]:
@@ -120,6 +124,12 @@ class Catalog:
             if parent != "_self_":
                 merged = merge(merged, self._extended(str(parent), (*children, name)))
         return merge(merged, own)
+
+
+def shipped_catalog() -> Catalog:
+    """What every user has."""
+    with temporary_variables({"QPIPE_CONFIG_DIR": ""}):
+        return Catalog()
 
 
 def merge(base: Any, over: Any) -> Any:

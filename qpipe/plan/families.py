@@ -29,6 +29,9 @@ def support_table(catalog: Catalog, device: str | None) -> list[tuple[Mapping, d
     chosen = {"model.id": "any", "until": "export"} | ({"target.device": device} if device else {})
     quants = [compose({**chosen, "quant": quant}, catalog).quant for quant in catalog.options["quant"]]
     targets = {target: compose({**chosen, "target": target}, catalog) for target in catalog.options["target"]}
+    kinds = {name: replace(own.target, name="") for name, own in targets.items()}
+    named = {own for name, own in kinds.items() if name == own.format}  # so not the runtimes' names for them
+    targets = {name: own for name, own in targets.items() if name == own.target.format or kinds[name] not in named}
     jobs = {target: [replace(own, quant=quant) for quant in quants] for target, own in targets.items()}
     mappings = sorted(catalog.mappings(), key=lambda mapping: mapping.name)
     return [(mapping, _by_target(mapping, jobs)) for mapping in mappings]

@@ -21,22 +21,22 @@ def is_unedited(path: Path) -> bool:
     return text == body + _SEAL.format(digest(body))
 
 
-def _plain(value: object) -> str:
+def plain(value: object) -> str:
     """Users' names stay text in Markdown."""
     return re.sub(r"([\\`*_\[\]<>|&#!~$])", r"\\\1", " ".join(str(value).split()))
 
 
-def _block(text: str, language: str = "") -> str:
+def code_block(text: str, language: str = "") -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 
-def _table(heading: tuple[str, str], rows: dict[str, Any]) -> str:
-    lines = [f"| {_plain(key)} | {_plain(value)} |" for key, value in rows.items() if value is not None]
+def table(heading: tuple[str, str], rows: dict[str, Any]) -> str:
+    lines = [f"| {plain(key)} | {plain(value)} |" for key, value in rows.items() if value is not None]
     return "\n".join([f"| {heading[0]} | {heading[1]} |", "| --- | --- |", *lines])
 
 
-def _results(report: Json) -> dict[str, Any]:
+def results_of(report: Json) -> dict[str, Any]:
     verify = report["verify"]
     rows = {"Size": f"{units.size(report['size_bytes'])}, {report['bits_per_weight']:.2f} bits a weight"}
     if verify["passed"] is None:
@@ -55,7 +55,10 @@ def _results(report: Json) -> dict[str, Any]:
 
 def model_card(report: Json) -> str:
     source, settings, calibration, made = (report[key] for key in ("source", "settings", "calibration", "environment"))
-    base = {"base_model": source["id"], "base_model_relation": "quantized"} if source["revision"] else {}
+    is_on_hub = source["revision"] and "model.id" not in report.get(
+        "paths", {}
+    )  # a local adapter has its base's commit
+    base = {"base_model": source["id"], "base_model_relation": "quantized"} if is_on_hub else {}
     task = "image-text-to-text" if source.get("vision_bytes") else "text-generation"
     front = base | {"pipeline_tag": task, "tags": ["qpipe", settings["target"]["format"]]}
     recipe = {key: value for key, value in settings.items() if key not in _NOT_THE_RECIPE}
@@ -71,18 +74,22 @@ def model_card(report: Json) -> str:
         **made["libraries"],
     }
     sections = [
-        f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n# {_plain(report['name'])}",
-        f"{_plain(source['id'])}, quantized by qpipe for {_plain(settings['target']['name'])}. "
+        f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n# {plain(report['name'])}",
+        f"{plain(source['id'])}, quantized by qpipe for {plain(settings['target']['name'])}. "
         "The runtime loads `model/`. The source's licence and limits apply to this build.",
         "## Results",
-        _table(("Measure", "Value"), _results(report)),
-        *(f"- {_plain(note)}" for note in report["notes"] if note.startswith(("WARNING", "the vision part"))),
+        table(("Measure", "Value"), results_of(report)),
+        *(f"- {plain(note)}" for note in report["notes"] if note.startswith(("WARNING", "the vision part"))),
         "## Making it again",
-        *([_block(report["command"], "sh")] if report.get("command") else []),
+        *([code_block(report["command"], "sh")] if report.get("command") else []),
         "`qpipe reproduce` on this folder rebuilds it from report.json and compares every byte.",
-        _table(("Input", "Value"), inputs),
-        _table(("Built with", "Version"), versions | {"CPU": made["cpu"], "GPU": made.get("gpu")}),
-        _block(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True), "yaml"),
+        table(("Input", "Value"), inputs),
+        table(("Built with", "Version"), versions | {"CPU": made["cpu"], "GPU": made.get("gpu")}),
+        code_block(yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True), "yaml"),
     ]
+    return sealed(sections)
+
+
+def sealed(sections: list[str]) -> str:
     body = ("\n\n".join(sections) + "\n\n").encode("utf-8", "backslashreplace").decode()
     return body + _SEAL.format(digest(body))

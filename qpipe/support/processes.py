@@ -1,10 +1,23 @@
 """Child processes that do not outlive the run."""
 
 import os
+import subprocess
 import threading
 import time
+from collections.abc import Sequence
+from typing import IO
 
 import psutil
+
+_ENDING_WITH_INPUT = 'exec 3<&0; { read _ <&3; kill -9 0; } & exec "$@"'
+
+
+def tied_process(command: Sequence[object], log: IO[bytes], environment: dict[str, str]) -> subprocess.Popen[bytes]:
+    """It ends, with its children, when its `with` block does, or when this process is killed."""
+    words = ["/bin/sh", "-c", _ENDING_WITH_INPUT, "sh", *map(str, command)]
+    return subprocess.Popen(
+        words, stdin=subprocess.PIPE, stdout=log, stderr=log, env=environment, start_new_session=True
+    )
 
 
 def exit_with_parent(pid: int | None = None) -> None:

@@ -89,6 +89,15 @@ class Request:
     formats: dict[str, Format] | None = None
 
 
+@dataclass(frozen=True)
+class Usage:
+    """How a published build is run."""
+
+    library: str  # the Hub's name for what loads it
+    language: str
+    code: str
+
+
 class Target(ABC):
     layout: ClassVar[Layout]
     libraries: ClassVar[tuple[str, ...]]  # whose versions are part of the cache keys
@@ -148,6 +157,16 @@ class Target(ABC):
     @abstractmethod
     def benchmark(self, build: Path, settings: BenchmarkSettings, threads: int, trusted: bool = False) -> Json:
         """`trusted`: the user lets the checkpoint's own code run."""
+
+    @classmethod
+    @abstractmethod
+    def usage(cls, repository: str, files: list[str], report: Json) -> Usage:
+        """`files` are the build's, by their names in the repository."""
+
+    @classmethod
+    def published_names(cls, build: Path, report: Json, stem: str) -> tuple[str, dict[str, str]]:
+        """Where a repository can hold several builds: this one's label, and the files that get another name."""
+        return "", {}
 
 
 def check_device(device: str, devices: Collection[str], findings: Findings) -> None:

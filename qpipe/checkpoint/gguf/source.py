@@ -73,6 +73,10 @@ class GgufSource(Source):
     def places(self) -> list[Path]:
         return [self._place.folder]
 
+    @property
+    def parts(self) -> list[Source]:
+        return [self._place]
+
     def header(self, file: str) -> dict[str, TensorInfo]:
         return {name: info for name, info in self._headers[file].tensors.items() if name not in ROPE_TENSORS}
 

@@ -14,6 +14,7 @@ from qpipe.model.info import ModelInfo
 from qpipe.support.gpu import Gpu, find_gpu
 
 WIDENED_UP_TO = 2e9  # weights: a loader that widens a larger model is run in 16 bits
+DEQUANTIZED = "transformers loads this family only with CompressedTensorsConfig(dequantize=True)."
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,7 @@ class Loader:
                 "transformers cannot load this family's quantized layers: use GPTQModel.load or from_quantized."
             )
         elif self._dequantizes(info, form):
-            findings.note("transformers loads this family only with CompressedTensorsConfig(dequantize=True).")
+            findings.note(DEQUANTIZED)
 
     def load(self, info: ModelInfo, form: Form, build: Path, device: str, dtype: Any) -> Any:
         if self._is_direct(info):

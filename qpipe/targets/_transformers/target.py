@@ -9,9 +9,9 @@ from qpipe.config.schema import BenchmarkSettings
 from qpipe.errors import Findings
 from qpipe.model.info import ModelInfo
 from qpipe.support.files import Json
-from qpipe.targets._transformers.outside import Loader
-from qpipe.targets.base import Layout, Target
-from qpipe.targets.trial import Outcome, Runner, Trial
+from qpipe.targets._transformers.outside import DEQUANTIZED, Loader
+from qpipe.targets.base import Layout, Target, Usage
+from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Runner, Trial
 
 
 class TransformersLayout(Layout):
@@ -69,3 +69,24 @@ class TransformersTarget(Target):
         from qpipe.targets._transformers.timing import time_build
 
         return time_build(build, settings, self.settings.device, threads, trusted)
+
+    @classmethod
+    def usage(cls, repository: str, files: list[str], report: Json) -> Usage:
+        """In transformers if verify has loaded the build there as it is, and else in qpipe's runtime."""
+        is_plain = (report["verify"]["runtime"] or "").startswith("transformers") and DEQUANTIZED not in report["notes"]
+        kind = "AutoModelForImageTextToText" if report["source"].get("vision_bytes") else "AutoModelForCausalLM"
+        options = ', dtype="bfloat16"' * bool(report["settings"]["quant"].get("fp4"))
+        options += ", trust_remote_code=True" * any(own.endswith(".py") for own in files)
+        imports, call = (
+            (f"from transformers import {kind}, AutoTokenizer", f"{kind}.from_pretrained")
+            if is_plain
+            else ("from qpipe import from_quantized\nfrom transformers import AutoTokenizer", "from_quantized")
+        )
+        code = f"""\
+{imports}
+
+model = {call}("{repository}", device_map="auto"{options})
+tokenizer = AutoTokenizer.from_pretrained("{repository}")
+prompt = tokenizer("{SAMPLE_PROMPT}", return_tensors="pt").input_ids.to(model.device)
+print(tokenizer.decode(model.generate(prompt, max_new_tokens=32)[0]))"""
+        return Usage("transformers", "python", code)

@@ -1,5 +1,6 @@
 """GGUF for llama.cpp."""
 
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,11 +11,11 @@ from qpipe.errors import Findings
 from qpipe.model.info import ModelInfo
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json, read_json
-from qpipe.targets.base import Request, Target
-from qpipe.targets.gguf import accepts, llama_cpp
+from qpipe.targets.base import Request, Target, Usage
+from qpipe.targets.gguf import accepts, llama_cpp, naming
 from qpipe.targets.gguf.vision import PROJECTORS, projector_of
 from qpipe.targets.gguf.vision.accepts import check_projector
-from qpipe.targets.trial import Outcome, Runner, Trial
+from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Runner, Trial
 
 
 class Gguf(Target):
@@ -83,6 +84,19 @@ class Gguf(Target):
         from qpipe.targets.gguf.timing import time_build
 
         return time_build(build, settings, threads)
+
+    @classmethod
+    def usage(cls, repository: str, files: list[str], report: Json) -> Usage:
+        first = min(own for own in files if own.endswith(".gguf") and not naming.BESIDE.search(own))
+        lines = (
+            ("hf", "download", repository, *files, "--local-dir", "."),
+            ("llama-completion", "-m", first, "-no-cnv", "-n", "32", "-p", SAMPLE_PROMPT),
+        )
+        return Usage("gguf", "sh", "\n".join(map(shlex.join, lines)))
+
+    @classmethod
+    def published_names(cls, build: Path, report: Json, stem: str) -> tuple[str, dict[str, str]]:
+        return naming.published_names(build, report, stem)
 
 
 TARGET = Gguf

@@ -144,7 +144,7 @@ def check_setup(settings: Settings, source: Source | None, findings: Findings) -
     if target.save_imatrix and not (quant.method == "imatrix" or quant.imatrix):
         findings.refuse("target.save_imatrix has no matrix to write.", "set quant.method=imatrix.")
     if missing := llama_cpp.missing():
-        cause = f"verify and benchmark run llama.cpp, and the PATH has no {some_of(missing, 4)}"
+        cause = f"verify and benchmark run llama.cpp, and there is no {some_of(missing, 4)}"
         if "verify" in settings.stages:
             findings.refuse(f"{cause}.", f"{llama_cpp.INSTALL}; or stop with until=export.")
         else:

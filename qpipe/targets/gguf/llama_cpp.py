@@ -1,8 +1,7 @@
-"""llama.cpp's programs, as they are on the PATH."""
+"""llama.cpp's programs, from the PATH or from `qpipe setup`."""
 
 import os
 import re
-import shutil
 import struct
 import subprocess
 from functools import cache
@@ -13,19 +12,24 @@ import numpy as np
 from qpipe.checkpoint.gguf.header import read_gguf
 from qpipe.checkpoint.tensors import Array, map_tensor
 from qpipe.errors import one_line, refusal
+from qpipe.support.runtimes import find_program
 
 PROGRAMS = ("llama-server", "llama-results", "llama-completion", "llama-bench")
-INSTALL = "install conda-forge's llama.cpp package and put its bin folder on the PATH (in a clone: scripts/setup-llama)"
+INSTALL = "run `qpipe setup llama.cpp`, which installs conda-forge's llama.cpp package"
 EXACT = ("-ngl", "0", "-fit", "off", "-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-escape")
 
 
+def find(program: str) -> str | None:
+    return find_program(program, "llama.cpp")
+
+
 def missing() -> list[str]:
-    return [name for name in PROGRAMS if not shutil.which(name)]
+    return [name for name in PROGRAMS if not find(name)]
 
 
 def programs() -> str:
     """Its build number and commit; empty if it is absent."""
-    return "" if missing() else _version(str(shutil.which("llama-results")))
+    return "" if missing() else _version(str(find("llama-results")))
 
 
 @cache
@@ -69,8 +73,7 @@ def failed(program: str, status: int, log: str) -> RuntimeError:
 
 def run(program: str, model: Path, *words: str | int | Path) -> tuple[bytes, str]:
     """Its output and its log. A failure is a RuntimeError."""
-    found = shutil.which(program) or program  # it starts in the model's folder, as llama-bench splits paths at commas
-    command = [str(Path(found).absolute()), "-m", f"./{model.name}"]
+    command = [find(program) or program, "-m", f"./{model.name}"]  # in its folder: llama-bench splits paths at commas
     command += [str(own.absolute() if isinstance(own, Path) else own) for own in words]
     done = subprocess.run(command, input=b"", capture_output=True, cwd=model.parent, env=environment(), check=False)
     log = done.stderr.decode("utf-8", "replace")

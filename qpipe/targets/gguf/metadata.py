@@ -35,6 +35,10 @@ _FILE_TYPES = {
     "F16": {"": 1},
     "F32": {"": 0},
 }
+FILE_TYPE_NAMES = {number: name for name, mixes in _FILE_TYPES.items() for number in mixes.values()} | {
+    **{11: "Q3_K_S", 12: "Q3_K_M", 13: "Q3_K_L", 14: "Q4_K_S", 15: "Q4_K_M", 16: "Q5_K_S", 17: "Q5_K_M"},
+    **{27: "IQ3_M", 29: "IQ2_M"},
+}
 
 
 def file_type(types: Collection[str]) -> int:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -16,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from qpipe.support.files import Json
+from qpipe.support.processes import tied_process
 from qpipe.targets.gguf import llama_cpp
 from qpipe.targets.gguf.container import small_tensor, write_gguf
 
 MEDIA_MARKER = "<__media__>"
-_ENDING_WITH_INPUT = 'exec 3<&0; { read _ <&3; kill -9 0; } & exec "$@"'  # so also when this process is killed
 _PLAIN = ("-np", "1", "--cache-ram", "0", "--no-warmup", "--no-jinja", "--chat-template", "chatml")
 _LONGEST_PARENT = 70  # a socket's path has room for about 100 bytes
 _WIDTH = 4  # of the stand-in
@@ -73,15 +72,8 @@ def serving(model: Path, *words: str | int | Path) -> Iterator[Server]:
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_PARENT else "/tmp"
     with tempfile.TemporaryDirectory(dir=parent) as folder, tempfile.TemporaryFile() as log:
         server = Server(address := Path(folder) / "llama.sock")
-        command = [shutil.which("llama-server"), "-m", model, "--host", address, *_PLAIN, *llama_cpp.EXACT, *words]
-        with subprocess.Popen(
-            ["/bin/sh", "-c", _ENDING_WITH_INPUT, "sh", *map(str, command)],
-            stdin=subprocess.PIPE,
-            stdout=log,
-            stderr=log,
-            env=llama_cpp.environment() | {"LLAMA_MEDIA_MARKER": MEDIA_MARKER},
-            start_new_session=True,
-        ) as process:
+        command = [llama_cpp.find("llama-server"), "-m", model, "--host", address, *_PLAIN, *llama_cpp.EXACT, *words]
+        with tied_process(command, log, llama_cpp.environment() | {"LLAMA_MEDIA_MARKER": MEDIA_MARKER}) as process:
             try:
                 while not server.is_ready():
                     if process.poll() is not None:

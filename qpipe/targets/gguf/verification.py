@@ -94,7 +94,7 @@ def _sample_logits(file: Path, tokenizer: Any, threads: int, work: Path, sample:
 
 def open_build(build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
     if absent := llama_cpp.missing():
-        raise refusal(f"GGUF files run in llama.cpp, and the PATH has no {absent[0]}.", f"{llama_cpp.INSTALL}.")
+        raise refusal(f"GGUF files run in llama.cpp, and there is no {absent[0]}.", f"{llama_cpp.INSTALL}.")
     for part in llama_cpp.files_of(build):
         with part.open("rb") as opened:
             read_gguf(opened, part.name, str(part), ())

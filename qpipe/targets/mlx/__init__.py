@@ -11,9 +11,9 @@ from qpipe.errors import Findings
 from qpipe.model.info import ModelInfo
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json
-from qpipe.targets.base import Request, Target
+from qpipe.targets.base import Request, Target, Usage
 from qpipe.targets.mlx import accepts
-from qpipe.targets.trial import Outcome, Runner, Trial
+from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Runner, Trial
 
 
 class Mlx(Target):
@@ -63,6 +63,15 @@ class Mlx(Target):
         from qpipe.targets.mlx.running import time_build
 
         return time_build(build, settings, self.settings.device, threads)
+
+    @classmethod
+    def usage(cls, repository: str, files: list[str], report: Json) -> Usage:
+        code = f"""\
+from mlx_lm import generate, load
+
+model, tokenizer = load("{repository}")
+print(generate(model, tokenizer, "{SAMPLE_PROMPT}", max_tokens=32))"""
+        return Usage("mlx", "python", code)
 
 
 TARGET = Mlx

@@ -57,7 +57,10 @@ def check_recipe(settings: Settings, findings: Findings) -> None:
     if quant.ratio != 1:
         findings.refuse("quant.ratio is not for MLX builds.", "set quant.bits_per_weight.")
     if not installed():
-        cause, fix = "verify and benchmark run mlx-lm, which is not installed", "install qpipe's extra `mlx`"
+        cause, fix = (
+            "verify and benchmark run mlx-lm, which is not installed",
+            "run `qpipe setup mlx`, which installs qpipe's extra `mlx`",
+        )
         if "verify" in settings.stages:
             findings.refuse(f"{cause}.", f"{fix}; or stop with until=export.")
         else:

@@ -11,9 +11,9 @@ from qpipe.model.info import ModelInfo
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.environment import turn_off_telemetry
 from qpipe.support.files import Json
-from qpipe.targets.base import Request, Target
+from qpipe.targets.base import Request, Target, Usage
 from qpipe.targets.openvino import accepts, vision
-from qpipe.targets.trial import Outcome, Runner, Trial
+from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Runner, Trial
 
 turn_off_telemetry()
 
@@ -85,6 +85,18 @@ class OpenVino(Target):
         from qpipe.targets.openvino.timing import time_build
 
         return time_build(build, settings, self.settings.device, threads)
+
+    @classmethod
+    def usage(cls, repository: str, files: list[str], report: Json) -> Usage:
+        kind = "VLMPipeline" if vision.file_of("language") in files else "LLMPipeline"
+        code = f"""\
+import openvino_genai
+from huggingface_hub import snapshot_download
+
+folder = snapshot_download("{repository}")
+pipeline = openvino_genai.{kind}(folder, {report["settings"]["target"]["device"].upper()!r})
+print(pipeline.generate("{SAMPLE_PROMPT}", max_new_tokens=32))"""
+        return Usage("openvino", "python", code)
 
 
 TARGET = OpenVino

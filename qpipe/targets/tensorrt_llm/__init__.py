@@ -10,9 +10,9 @@ from qpipe.model.info import ModelInfo
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json
 from qpipe.targets._transformers.target import TransformersLayout, TransformersTarget
-from qpipe.targets.base import Request
+from qpipe.targets.base import Request, Usage
 from qpipe.targets.tensorrt_llm import accepts, engine
-from qpipe.targets.trial import Outcome, Trial
+from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Trial
 
 
 class TensorRtLayout(TransformersLayout):
@@ -62,6 +62,19 @@ class TensorRtLlm(TransformersTarget):
 
     def benchmark(self, build: Path, settings: BenchmarkSettings, threads: int, trusted: bool = False) -> Json:
         return engine.time_build(build, settings, threads, self._options)
+
+    @classmethod
+    def usage(cls, repository: str, files: list[str], report: Json) -> Usage:
+        own = report["settings"]["target"]
+        if own["layout"] == "classic":
+            code = f"hf download {repository} --local-dir checkpoint\n"
+            return Usage("tensorrt", "sh", code + "trtllm-build --checkpoint_dir checkpoint --output_dir engine")
+        code = f"""\
+from tensorrt_llm import LLM
+
+llm = LLM("{repository}", tensor_parallel_size={own["tp"]:d}, pipeline_parallel_size={own["pp"]:d})
+print(llm.generate("{SAMPLE_PROMPT}").outputs[0].text)"""
+        return Usage("tensorrt", "python", code)
 
 
 TARGET = TensorRtLlm

@@ -1,0 +1,2 @@
+# GGUF, for llama.cpp's programs. Verify runs it in llama.cpp.
+defaults: [gguf, _self_]

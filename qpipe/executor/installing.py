@@ -1,0 +1,59 @@
+"""Installs the runtimes that verify needs."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from importlib.metadata import requires
+
+from qpipe.errors import failure, refusal
+from qpipe.plan.output import check_writable
+from qpipe.support.files import locked
+from qpipe.support.runtimes import runtimes_folder
+from qpipe.targets.gguf import llama_cpp
+from qpipe.targets.mlx import accepts as mlx
+from qpipe.targets.ollama import server as ollama
+
+NEEDS = {"llama.cpp": ("llama.cpp",), "ollama": ("llama.cpp", "ollama"), "mlx": ("mlx",)}
+_VERSION = {"llama.cpp": llama_cpp.programs, "ollama": ollama.version, "mlx": mlx.installed}
+_CONDA_FORGE = {"llama.cpp": "llama.cpp>=9222[build=cpu*]", "ollama": "ollama>=0.24[build=cpu*]"}
+
+
+def set_up(runtime: str) -> Iterator[str]:
+    """A line for each part. What is already there stays as it is."""
+    for part in NEEDS[runtime]:
+        was_there = bool(_VERSION[part]())
+        if not was_there:
+            _from_conda_forge(part) if part in _CONDA_FORGE else _install_extra(part)
+        if not (version := _VERSION[part]()):
+            raise failure(f"{part} was installed, and still cannot be found.", "check that it exists for this system.")
+        yield f"{part} is {'already ' * was_there}installed: {version}"
+
+
+def _from_conda_forge(name: str) -> None:
+    tool = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if tool is None:
+        cause = f"{name} comes from conda-forge, and the PATH has no micromamba, mamba or conda."
+        raise refusal(cause, f"install one of them, or put your own {name} on the PATH.")
+    folder = runtimes_folder() / name
+    check_writable(folder, "the runtime's folder", "set QPIPE_RUNTIMES to a folder that you can write.")
+    if folder.is_dir() and any(folder.iterdir()) and not (folder / "conda-meta").is_dir():
+        raise refusal(f"{folder} holds other files.", "move them, or set QPIPE_RUNTIMES to another folder.")
+    with locked(folder.with_name(f"{name}.lock")):
+        print(f"installing {name} into {folder}", file=sys.stderr)
+        channel = ("--override-channels", "--channel", "conda-forge")
+        _run(name, tool, "create", "--quiet", "--yes", "--prefix", str(folder), *channel, _CONDA_FORGE[name])
+
+
+def _install_extra(name: str) -> None:
+    """Into qpipe's own environment, where verify imports it. qpipe's name on PyPI is another project's."""
+    marker = f'extra == "{name}"'
+    wanted = [own.replace(marker, 'python_version >= "3"') for own in requires("qpipe") or [] if marker in own]
+    print(f"installing {name} into {sys.prefix}", file=sys.stderr)
+    _run(name, sys.executable, "-m", "pip", "install", "--quiet", *wanted)
+
+
+def _run(name: str, *command: str) -> None:
+    if status := subprocess.run(command, stdout=sys.stderr, check=False).returncode:
+        cause = f"{name} could not be installed: the installer ended with status {status}."
+        raise failure(cause, "see its message above, check the network, and run the same command again.")

@@ -1,0 +1,1 @@
+"""Finished builds -> a repository for the Hub."""
