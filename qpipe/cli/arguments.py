@@ -24,7 +24,7 @@ other commands, each with its own --help:
   qpipe compare BUILD ...    one report on existing builds, other tools' too
   qpipe reproduce BUILD      rebuild it, and compare the bytes
   qpipe publish BUILD REPO   upload it to the Hub, with a card
-  qpipe setup RUNTIME        install llama.cpp, ollama or mlx, for verify
+  qpipe setup RUNTIME        install vllm, llama.cpp, ollama or mlx, for verify
   qpipe init                 make this git repository a DVC pipeline
   qpipe gc                   free the cache
 

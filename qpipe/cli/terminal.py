@@ -6,6 +6,7 @@ import sys
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import asdict
 from itertools import zip_longest
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from qpipe.plan.budget import carried
 from qpipe.plan.types import Estimates, Plan, Text
 from qpipe.report.folder import folder_of
 from qpipe.report.points import HEADINGS, Point, comparable, table_rows
-from qpipe.report.summary import summary_rows, verdict_problems
+from qpipe.report.summary import runtime_rows, summary_rows, verdict_problems
 from qpipe.support import units
 from qpipe.support.files import Json
 
@@ -65,6 +66,7 @@ def show_plan(plan: Plan, estimates: Estimates, delivers: bool = True) -> None:
     others = (name for name in carried(plan.tensors, plan.target.layout) if name not in info.by_weight)
     bits = 8 * (estimates.size - plan.vision_size - sum(map(plan.tensors.float_size, others))) / info.parameters
     output = _short(plan.output) if delivers else "not kept"
+    runtimes = runtime_rows({name: asdict(own) for name, own in plan.runtimes.items()})
     print("plan")
     show_table(
         [
@@ -73,6 +75,7 @@ def show_plan(plan: Plan, estimates: Estimates, delivers: bool = True) -> None:
             ("calibration", _text(plan.calibration) if plan.calibration else "none needed"),
             *_start(plan.calibration),
             ("target", f"{settings.target.name} on {settings.target.device}"),
+            *([("loads in", "\n".join(f"{name}: {text}" for name, text in runtimes.items()))] if runtimes else []),
             (
                 "verify",
                 f"{_text(plan.scoring)}; KL limit {plan.max_kl:g}"

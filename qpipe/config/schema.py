@@ -94,6 +94,10 @@ class QuantSettings:
         return self.bits_per_weight is not None or self.max_size is not None
 
     @property
+    def is_weights_only(self) -> bool:
+        return not (self.fp8 or self.dynamic or self.activation_bits)
+
+    @property
     def has_ranges(self) -> bool:
         """Whether the quantized model's activations are measured, for static scales."""
         return (self.fp4 is not None if self.dynamic else self.fp8) or self.kv_cache is not None
@@ -114,14 +118,15 @@ class CalibSettings:
 class TargetSettings:
     format: str = setting(MISSING, "the package that writes and runs the build")
     name: str = setting("", "the target's name in the output folder and the report")
-    device: str = setting("cpu", "the hardware that will run the build: cpu, gpu, npu, or for TensorRT-LLM h100...")
+    device: str = setting("cpu", "the hardware that will run the build: cpu, gpu, npu, or a GPU's name such as h100")
     split_size: str | None = setting(None, "the largest file of a split GGUF, such as 4GB")
     save_imatrix: bool = setting(False, "write quant.method=imatrix's matrix beside the GGUF")
     float_vision: bool = setting(False, "keep a vision part float, where the target would give it 8 bits")
     gptq_v2: bool = setting(False, "store GPTQ's zero points in its second format")
     layout: str = setting("unified", "TensorRT-LLM's kind of checkpoint", choices=("unified", "classic"))
-    tp: int = setting(1, "TensorRT-LLM's tensor-parallel ranks", low=1, high=128)
+    tp: int = setting(1, "tensor-parallel ranks, for vLLM and TensorRT-LLM", low=1, high=128)
     pp: int = setting(1, "TensorRT-LLM's pipeline stages", low=1, high=128)
+    symmetric_int8: bool = setting(False, "quant=int8 has no zero points here, unless quant.symmetric says otherwise")
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,7 @@ def collect_report(job: JobFolder, seconds: dict[str, float]) -> Json:
         },
         "verify": verify or UNVERIFIED,
         "benchmark": stored("benchmark", "benchmark.json") or None,
+        "runtimes": facts.get("runtimes", {}),
         "notes": list(dict.fromkeys(notes)),
         "command": facts["command"],
         "settings": settings,

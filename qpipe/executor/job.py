@@ -62,6 +62,7 @@ def write_job(plan: Plan, stages: tuple[str, ...], job: JobFolder, preflight: Ca
         "method": plan.method_name,
         "settings": asdict(plan.settings),
         "notes": plan.notes,
+        "runtimes": {name: asdict(own) for name, own in plan.runtimes.items()},
         "command": plan.command,
         "mapping": _own_mapping(plan),
         "paths": _local_paths(plan),

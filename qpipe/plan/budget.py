@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings
+from qpipe.formats import PER_ROW, Format, IntegerFormat
 from qpipe.model.source import Description
 from qpipe.model.tensors import TensorMap
 from qpipe.solver.budget import Budget
@@ -17,6 +19,13 @@ def carried(tensors: TensorMap, layout: Layout) -> list[str]:
     """The tensors that a build holds, but for a vision part that it writes apart."""
     left_out = {*(() if layout.runs_class else tensors.mtp), *(tensors.towers if layout.vision_types else ())}
     return [name for name in tensors.used if name not in left_out]
+
+
+def _in_groups(formats: list[Format]) -> tuple[Format, ...]:
+    """vLLM takes experts with a scale a row on some GPUs only, so they get the largest groups that fit."""
+    size = max((fmt.group_size for fmt in formats if isinstance(fmt, IntegerFormat)), default=PER_ROW)
+    by_rows = [fmt for fmt in formats if isinstance(fmt, IntegerFormat) and fmt.group_size == PER_ROW]
+    return tuple(dict.fromkeys(replace(fmt, group_size=size) if fmt in by_rows else fmt for fmt in formats))
 
 
 def plan_budget(
@@ -41,7 +50,7 @@ def plan_budget(
         return None
     if layout.experts_alike and (experts := [own.name for own in linears if own.expert is not None]):
         common = [fmt for fmt in choices[experts[0]] if all(fmt in choices[name] for name in experts)]
-        choices |= dict.fromkeys(experts, tuple(common))
+        choices |= dict.fromkeys(experts, _in_groups(common))
     least, most = (sum(end(fmt.nbytes(m.shape) for fmt in choices[m.name]) for m in linears) for end in (min, max))
     fixed = sum(tensors.float_size(own.weight) for own in info.linears if own.name not in choices)
     other_bytes = layout.other_bytes(info, side_files) + target.vision_size(info, True)

@@ -38,7 +38,10 @@ def assign_formats(
     if quant.fp8:
         return fp8_formats(info, kept, quant, findings)
     if quant.bits == 8:
-        return {own.name: IntegerFormat(8, quant.symmetric, rounds_inputs=quant.dynamic) for own in kept}
+        low = [own for own in kept if own.role not in END_ROLES]
+        size = PER_ROW if asked == PER_ROW else _group_size(low, asked, findings)
+        by_rows = {own.name: IntegerFormat(8, quant.symmetric, rounds_inputs=quant.dynamic) for own in kept}
+        return by_rows | {own.name: IntegerFormat(8, quant.symmetric, size, quant.dynamic) for own in low}
     low = [own for own in kept if quant.all_layers or quant.has_budget or own.role not in END_ROLES]
     fmt = IntegerFormat(quant.bits, quant.symmetric, _group_size(low, asked, findings))
     return {own.name: layout.fallback if layout else FALLBACK for own in kept} | {own.name: fmt for own in low}

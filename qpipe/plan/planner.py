@@ -79,7 +79,8 @@ def _plan(settings: Settings, mappings: Sequence[Mapping], delivers: bool, runs_
     solver, formats, unused = None, dict[str, Format](), dict[str, Format]()
     check_recipe(quant, target.layout if target else None, findings)
     if info:
-        settings = within_time(replace(settings, quant=within_reach(quant, info, findings)), info, findings)
+        quant = within_reach(target.fitted(quant, info) if target else quant, info, findings)
+        settings = within_time(replace(settings, quant=quant), info, findings)
         quant = settings.quant
         tensors, layout = reading.model.tensors if reading else None, target.layout if target else None
         with findings.collect():
@@ -136,7 +137,8 @@ def _plan(settings: Settings, mappings: Sequence[Mapping], delivers: bool, runs_
     estimates = check_resources(plan, findings if runs_here else Findings(), delivers)
     note_long_run(settings, plan.info, estimates.seconds, findings)
     findings.raise_problems()
-    return replace(plan, notes=tuple(findings.notes)), estimates
+    runtimes = target.runtimes(Request(settings, source, info, formats))
+    return replace(plan, notes=tuple(findings.notes), runtimes=runtimes), estimates
 
 
 def plan_source(settings: Settings, mappings: Sequence[Mapping]) -> Plan:

@@ -17,6 +17,7 @@ from qpipe.targets.base import Layout, Target
 
 _NNCF_KEYS = ("nncf.awq", "nncf.scale_estimation", "nncf.gptq")
 _SOLVER_KEYS = tuple(f"solver.{field.name}" for field in fields(SolverSettings))
+_OF_EVERY_TARGET = ("format", "name", "device", "symmetric_int8")
 _BUDGET_KEYS = ("bits_per_weight", "max_size")
 SOLVERS = ("corrected", "gptq", "awq")
 _LARGEST_SOLVED = 1e9  # weights in a block: past it the solver needs tens of GB, and days on a CPU
@@ -63,7 +64,7 @@ def needs_of(method: Method, quant: QuantSettings) -> Needs:
 
 
 def _unread_by_target(settings: TargetSettings, target: Target) -> list[str]:
-    keys = [item.name for item in fields(settings) if item.name not in ("format", "name", "device", *target.keys)]
+    keys = [item.name for item in fields(settings) if item.name not in (*_OF_EVERY_TARGET, *target.keys)]
     return [key for key in keys if getattr(settings, key) != getattr(TargetSettings(""), key)]
 
 
@@ -98,10 +99,11 @@ def _unread(quant: QuantSettings, layout: Layout | None) -> dict[str, str]:
         reasons["group_size"] = f"{quant.fp4} has groups of {Fp4Format(quant.fp4).group_size}"
     if quant.bits == 8 and not quant.block:
         is_tiled = quant.fp8 and quant.dynamic and quant.group_size == TILE
-        is_read = quant.group_size == PER_ROW or is_tiled or (layout and layout.groups_at_any_bits)
+        has_groups = layout and (layout.groups_at_any_bits or (layout.groups_at_8_bits and quant.is_weights_only))
+        is_read = quant.group_size == PER_ROW or is_tiled or has_groups
         keys = ("ratio", "all_layers", *_NNCF_KEYS, *_BUDGET_KEYS, *(() if is_read else ("group_size",)))
         scope = "tile" if is_tiled else "tensor" if quant.fp8 and not quant.dynamic else "row"
-        scales = "" if layout and layout.groups_at_any_bits else f" and one scale a {scope}"
+        scales = "" if has_groups else f" and one scale a {scope}"
         reasons |= dict.fromkeys(keys, f"quant={quant.name} has 8 bits{scales} in every layer")
     if not quant.smoothing:
         reasons["smooth_alpha"] = "quant.smoothing is false"

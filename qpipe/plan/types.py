@@ -17,7 +17,7 @@ from qpipe.solver.budget import Budget
 from qpipe.solver.calibration.image_rows import read_image_rows
 from qpipe.solver.calibration.sources import TextSource
 from qpipe.solver.methods import Method, Needs
-from qpipe.targets.base import Target
+from qpipe.targets.base import Loading, Target
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class Plan:
     notes: tuple[str, ...] = ()
     unused_formats: dict[str, Format] = field(default_factory=dict)  # solved, but left float by the target
     command: str = ""  # that makes this build
+    runtimes: dict[str, Loading] = field(default_factory=dict)
 
     @property
     def info(self) -> ModelInfo:

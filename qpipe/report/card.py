@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from qpipe.report.summary import calibrated_on, number, reference_of
+from qpipe.report.summary import calibrated_on, number, reference_of, runtime_rows
 from qpipe.support import units
 from qpipe.support.files import Json
 from qpipe.support.hashing import digest
@@ -53,6 +53,10 @@ def results_of(report: Json) -> dict[str, Any]:
     }
 
 
+def runtimes_table(report: Json) -> list[str]:
+    return [table(("Runtime", "Loads it"), runtime_rows(report["runtimes"]))] if report.get("runtimes") else []
+
+
 def model_card(report: Json) -> str:
     source, settings, calibration, made = (report[key] for key in ("source", "settings", "calibration", "environment"))
     is_on_hub = source["revision"] and "model.id" not in report.get(
@@ -79,6 +83,7 @@ def model_card(report: Json) -> str:
         "The runtime loads `model/`. The source's licence and limits apply to this build.",
         "## Results",
         table(("Measure", "Value"), results_of(report)),
+        *runtimes_table(report),
         *(f"- {plain(note)}" for note in report["notes"] if note.startswith(("WARNING", "the vision part"))),
         "## Making it again",
         *([code_block(report["command"], "sh")] if report.get("command") else []),

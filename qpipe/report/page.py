@@ -9,7 +9,7 @@ import jinja2
 from qpipe.report import charts
 from qpipe.report.points import HEADINGS, Point, comparable, table_rows
 from qpipe.report.solver import choices
-from qpipe.report.summary import summary_rows, verdict_problems
+from qpipe.report.summary import runtime_rows, summary_rows, verdict_problems
 from qpipe.support.files import Json
 
 
@@ -18,6 +18,7 @@ def render(template: str, title: str, points: Sequence[Point], folder: Path | No
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     pages.globals |= {"charts": charts, "choices": choices, "problems_of": verdict_problems, "stages_of": summary_rows}
+    pages.globals["runtimes_of"] = runtime_rows
     return pages.get_template(template).render(
         title=title,
         points=points,

@@ -11,6 +11,7 @@ _EARLIER = {
     True: ", verified by an earlier run",
     False: ", failed verification in an earlier run",
 }
+_LOADS = {True: "yes", False: "no", None: "not known"}
 
 
 def number(value: float | None, form: str = ".4g") -> str:
@@ -35,6 +36,12 @@ def calibrated_on(calibration: Json) -> str:
     images = calibration.get("images")
     with_images = f" ({images['tokens']:,} in {images['rows']} rows with images)" if images else ""
     return f"{calibration['tokens']:,} tokens{with_images}"
+
+
+def runtime_rows(runtimes: Json) -> dict[str, str]:
+    """Those that load the build come first."""
+    rows = sorted(runtimes.items(), key=lambda row: not row[1]["loads"])
+    return {name: _LOADS[own["loads"]] + f" ({own['detail']})" * bool(own["detail"]) for name, own in rows}
 
 
 def summary_rows(report: Json) -> list[tuple[str, str, str]]:

@@ -13,6 +13,7 @@ NO_TELEMETRY = {
     "NNCF_CI": "1",
     "OPENVINO_TELEMETRY_OPTOUT": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
+    "VLLM_NO_USAGE_STATS": "1",
 }
 
 

@@ -37,6 +37,7 @@ class Layout(ABC):
     float_ends = False  # the embedding and the head stay the source's
     experts_alike = False  # a budget gives all the model's experts one format
     groups_at_any_bits = False  # its uniform groups have 2 to 8 bits
+    groups_at_8_bits = False  # quant.group_size applies to 8-bit weights too
     multiples = (1, 1)  # of a quantized layer's outputs and inputs
 
     def lacking(self, language_type: str) -> Problem | None:
@@ -65,7 +66,7 @@ class Layout(ABC):
             return Fp4Format(quant.fp4, quant.dynamic), wide
         sizes = [quant.group_size] if quant.group_size else (PER_ROW, 128, 64, 32)
         fitting = (IntegerFormat(4, quant.symmetric, size) for size in sizes if size == PER_ROW or inputs % size == 0)
-        return (*fitting, IntegerFormat(8, quant.symmetric) if self.float_ends else self.fallback)
+        return (*fitting, IntegerFormat(8, True) if self.float_ends else self.fallback)
 
     def nbytes(self, fmt: Format, shape: tuple[int, ...]) -> int:
         return fmt.nbytes(shape)
@@ -87,6 +88,14 @@ class Request:
     source: Source | None = None
     info: ModelInfo | None = None  # only a model that has passed `check_model`
     formats: dict[str, Format] | None = None
+
+
+@dataclass(frozen=True)
+class Loading:
+    """Whether a runtime loads a build. None: that is not known."""
+
+    loads: bool | None
+    detail: str = ""
 
 
 @dataclass(frozen=True)
@@ -116,6 +125,14 @@ class Target(ABC):
     @abstractmethod
     def check(self, request: Request, findings: Findings) -> None:
         """Refuse a recipe, a device or a machine that does not suit."""
+
+    def fitted(self, quant: QuantSettings, info: ModelInfo) -> QuantSettings:
+        """With the choices that the recipe leaves open, where the runtime needs other than the usual ones."""
+        return quant
+
+    def runtimes(self, request: Request) -> dict[str, Loading]:
+        """For a format that several runtimes read, and a request that `check` has accepted."""
+        return {}
 
     def vision_size(self, info: ModelInfo, is_quantized: bool) -> int:
         """At most this much of a build is the vision part in `info.vision`."""

@@ -11,7 +11,7 @@ from qpipe.config.overrides import command_of, flattened
 from qpipe.executor.publishing.builds import Build
 from qpipe.executor.publishing.lineage import Lineage
 from qpipe.executor.publishing.privacy import PLACEHOLDERS, public_report
-from qpipe.report.card import code_block, plain, results_of, sealed, table
+from qpipe.report.card import code_block, plain, results_of, runtimes_table, sealed, table
 from qpipe.report.summary import calibrated_on, number
 from qpipe.support import units
 from qpipe.support.files import Json
@@ -100,6 +100,7 @@ def repository_card(repository: str, builds: list[Build], lineage: Lineage) -> s
             f"## {plain(build.label or report['settings']['quant']['name'])}",
             code_block(usage.code, usage.language),
             table(("Measure", "Value"), results_of(report)),
+            *runtimes_table(report),
             *(f"- {plain(note)}" for note in report["notes"] if note.startswith(("WARNING", "the vision part"))),
             "This makes the same weights again, with the same versions on the same type of processor:",
             *_making(report, lineage),

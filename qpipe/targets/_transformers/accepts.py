@@ -4,11 +4,11 @@ from dataclasses import replace
 
 from qpipe.config.schema import QuantSettings
 from qpipe.errors import Findings, some_of
-from qpipe.formats import PER_ROW, Format, IntegerFormat
+from qpipe.formats import Format, IntegerFormat
 from qpipe.model.info import ModelInfo
+from qpipe.targets._transformers.vllm_kernels import largest_group
 
 DEVICES = ("gpu", "cpu")
-MARLIN_GROUPS = (PER_ROW, 32, 64, 128)
 
 
 def check_recipe(quant: QuantSettings, target: str, findings: Findings) -> None:
@@ -56,17 +56,11 @@ def check_groups(formats: dict[str, Format], target: str, findings: Findings) ->
         findings.refuse(f"{target}'s loaders take groups of 16 or more.", "set quant.group_size=32.")
 
 
-def note_marlin(info: ModelInfo, formats: dict[str, Format], needs_symmetry: bool, findings: Findings) -> None:
-    own = integer_formats(formats)
-    unfit = [it.name for it in info.linears if it.name in formats and (it.shape[0] % 64 or it.shape[1] % 128)]
-    reasons = {
-        "4 or 8 bits": any(fmt.bits < 4 for fmt in own),
-        "symmetric weights": needs_symmetry and not all(fmt.symmetric for fmt in own),
-        "groups of 32, 64 or 128": any(fmt.group_size not in MARLIN_GROUPS for fmt in own),
-        f"64n outputs and 128n inputs, unlike {some_of(unfit, 1)}": bool(unfit),
-    }
-    if missed := [reason for reason, holds in reasons.items() if holds]:
-        findings.note(f"vLLM's fast Marlin kernels need {'; '.join(missed)}.")
+def experts_group(quant: QuantSettings, info: ModelInfo) -> QuantSettings:
+    """vLLM takes 8-bit experts with a scale a row on some GPUs only, so a mixture gets the largest groups that fit."""
+    if not (quant.bits == 8 and quant.is_weights_only and info.num_experts) or quant.group_size or quant.block:
+        return quant
+    return replace(quant, group_size=largest_group(info, 1))
 
 
 def with_zero_points(fmt: Format) -> Format:

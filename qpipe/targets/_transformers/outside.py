@@ -82,15 +82,15 @@ class Loader:
         except PackageNotFoundError:
             return None
 
-    def _is_direct(self, info: ModelInfo) -> bool:
+    def is_direct(self, info: ModelInfo) -> bool:
         return needs_gptqmodel_load(info) and self.packages[0] == "gptqmodel"
 
-    def _dequantizes(self, info: ModelInfo, form: Form) -> bool:
+    def dequantizes(self, info: ModelInfo, form: Form) -> bool:
         """Widened as it loads, a family whose initialisation reads its layers' weights finds them."""
         return survey.READS_WEIGHTS in info.traits and form.packed and self.packages[0] == "compressed-tensors"
 
     def name(self, info: ModelInfo) -> str:
-        return f"gptqmodel {version('gptqmodel')}" if self._is_direct(info) else f"transformers with {self.versions}"
+        return f"gptqmodel {version('gptqmodel')}" if self.is_direct(info) else f"transformers with {self.versions}"
 
     def programs(self) -> str:
         return f"{self.versions}; {find_gpu()}"
@@ -110,15 +110,15 @@ class Loader:
             )
         elif reason and "verify" in (settings.stages or STAGES):
             findings.note(f"verify runs the build in qpipe's own runtime only: {reason}.")
-        elif self._is_direct(info):
+        elif self.is_direct(info):
             findings.note(
                 "transformers cannot load this family's quantized layers: use GPTQModel.load or from_quantized."
             )
-        elif self._dequantizes(info, form):
+        elif self.dequantizes(info, form):
             findings.note(DEQUANTIZED)
 
     def load(self, info: ModelInfo, form: Form, build: Path, device: str, dtype: Any) -> Any:
-        if self._is_direct(info):
+        if self.is_direct(info):
             from gptqmodel import GPTQModel
 
             return GPTQModel.load(str(build), device=device, dtype=dtype).model.eval()
@@ -128,7 +128,7 @@ class Loader:
 
         trusted = survey.OWN_CODE in info.traits
         config = AutoConfig.from_pretrained(build, trust_remote_code=trusted)
-        if self._dequantizes(info, form):
+        if self.dequantizes(info, form):
             config.quantization_config["dequantize"] = True
         model, found = auto_class(config, trusted).from_pretrained(
             build,

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from qpipe.checkpoint import mlx
-from qpipe.config.schema import BenchmarkSettings
+from qpipe.config.schema import BenchmarkSettings, QuantSettings
 from qpipe.errors import Findings
 from qpipe.model.info import ModelInfo
 from qpipe.support.files import Json
-from qpipe.targets._transformers.outside import DEQUANTIZED, Loader
-from qpipe.targets.base import Layout, Target, Usage
+from qpipe.targets._transformers.accepts import experts_group
+from qpipe.targets._transformers.outside import DEQUANTIZED, Loader, form_of
+from qpipe.targets._transformers.runtimes import OWN, TRANSFORMERS, VLLM, in_transformers, in_vllm
+from qpipe.targets.base import Layout, Loading, Request, Target, Usage
 from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Runner, Trial
 
 
@@ -30,11 +32,25 @@ class TransformersLayout(Layout):
 class TransformersTarget(Target):
     libraries = ("torch", "transformers")
     loader: ClassVar[Loader]
+    layout_name: ClassVar[str]  # in the record of what vLLM loads
 
     def check_model(self, info: ModelInfo, findings: Findings) -> None:
         if not info.class_type:
             cause = "this target's builds run as a class of transformers, and none computes this model."
             findings.refuse(cause, "use a release of the model in a native class.")
+
+    def fitted(self, quant: QuantSettings, info: ModelInfo) -> QuantSettings:
+        return experts_group(quant, info) if self.layout.groups_at_8_bits else quant
+
+    def runtimes(self, request: Request) -> dict[str, Loading]:
+        quant, info, formats = request.settings.quant, request.info, request.formats
+        assert info and formats is not None
+        is_w8a8 = bool(quant.activation_bits)
+        return {
+            VLLM: in_vllm(self.layout_name, info, formats, is_w8a8, self.settings.device),
+            TRANSFORMERS: in_transformers(self.loader, info, form_of(info, formats, is_w8a8, quant.has_budget)),
+            OWN: Loading(True),
+        }
 
     def identity(self, stage: str) -> Json:
         return super().identity(stage) | ({} if stage == "export" else {"programs": self.programs()})

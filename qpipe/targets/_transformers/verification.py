@@ -28,6 +28,7 @@ from qpipe.targets.trial import SAMPLE_PROMPT, Check, Outcome, Trial, failing_as
 if TYPE_CHECKING:
     from qpipe.targets._transformers.image_prompt import ImagePrompt
 
+NAME = "qpipe's torch runtime"
 IMAGE_CHECK, WITH_KV_CACHE = "image prompt", "with the FP8 KV cache, emulated"
 MAX_DEVIATION = 0.001
 NOISE_MULTIPLE, LEAST_LIMIT, TIE_SLACK, NEW_TOKENS = 4, 1e-4, 0.02, 12
@@ -66,16 +67,12 @@ def verify_build(trial: Trial, loader: Loader, kv_cache: str | None) -> Outcome:
     device, unused = torch_device(trial.device), loader.why_unused(info, form)
     checks, where = [tokenizer_check(trial)], "GPU" if device == "cuda" else "CPU"
     facts: Json = {"device": where.lower(), "ran_on_target_device": where.lower() == trial.device}
-    facts["scored_in"] = own_name = "qpipe's torch runtime"
+    facts["scored_in"] = NAME
     notes, other_kl = list[str](), dict[str, float]()
-    sees = trial.model.source.tensor_map.towers and trial.model.source.hashes.keys() & PROCESSOR_FILES
-    picture = _image_prompt(trial, notes) if sees else None
+    picture = image_prompt(trial, notes)
     with failing_as("logits", checks, Exception):
         dtype = torch.bfloat16 if form.is_fp4 and not unused else _dtype(trial, device, None if unused else loader)
-        noise, noisy_picture = _in_own_runtime(trial, device, dtype, checks, not unused, picture)
-        if kv_cache:
-            cached, other_kl[WITH_KV_CACHE] = _with_kv_cache(trial, kv_cache, checks)
-            noise = max(noise, cached, key=partial(divergence, trial.expected))
+        noise, noisy_picture, other_kl = read_back(trial, device, dtype, kv_cache, checks, picture, not unused)
         with failing_as("generation" if unused else "outside loader", checks, Exception):
             model = (
                 _loaded(trial, device=device, dtype=dtype)
@@ -87,14 +84,31 @@ def verify_build(trial: Trial, loader: Loader, kv_cache: str | None) -> Outcome:
                     with failing_as(name := f"outside loader, {IMAGE_CHECK}", checks, Exception):
                         picture.generate_in(model)
                         found = picture.logits_in(model)
-                        checks.append(_within_noise(name, trial, picture.expected, found, noisy_picture))
+                        checks.append(within_noise(name, trial, picture.expected, found, noisy_picture))
                 found = logits_of(model, trial.tokens[0])
-                checks.append(_within_noise("outside loader", trial, trial.expected, found, noise))
+                checks.append(within_noise("outside loader", trial, trial.expected, found, noise))
             prompt, new = _generated(trial, model)
             del model
-            checks.append(_judged(trial, device, prompt, new, noise))
+            checks.append(judged(trial, device, prompt, new, noise))
             facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(new)}
-    return Outcome(f"{own_name if unused else loader.name(info)} on {where}", checks, facts, notes, other_kl=other_kl)
+    return Outcome(f"{NAME if unused else loader.name(info)} on {where}", checks, facts, notes, other_kl=other_kl)
+
+
+def read_back(
+    trial: Trial,
+    device: str,
+    dtype: torch.dtype,
+    kv_cache: str | None,
+    checks: list[Check],
+    picture: "ImagePrompt | None",
+    runs_picture: bool = False,
+) -> tuple[Array, Array | None, dict[str, float]]:
+    """In qpipe's runtime. The first sample's logits and the picture's, as noisy as `dtype` makes them; and more KLs."""
+    noise, noisy_picture = _in_own_runtime(trial, device, dtype, checks, runs_picture, picture)
+    if not kv_cache:
+        return noise, noisy_picture, {}
+    cached, kl = _with_kv_cache(trial, kv_cache, checks)
+    return max(noise, cached, key=partial(divergence, trial.expected)), noisy_picture, {WITH_KV_CACHE: kl}
 
 
 def _with_kv_cache(trial: Trial, kv_cache: str, checks: list[Check]) -> tuple[Array, float]:
@@ -113,6 +127,11 @@ def _with_kv_cache(trial: Trial, kv_cache: str, checks: list[Check]) -> tuple[Ar
     for sample in reversed(range(len(trial.tokens))):
         scores.add(trial.tokens[sample], trial.source(sample), logits := reference.logits(sample))
     return logits, scores.kl
+
+
+def image_prompt(trial: Trial, notes: list[str]) -> "ImagePrompt | None":
+    sees = trial.model.source.tensor_map.towers and trial.model.source.hashes.keys() & PROCESSOR_FILES
+    return _image_prompt(trial, notes) if sees else None
 
 
 def _image_prompt(trial: Trial, notes: list[str]) -> "ImagePrompt | None":
@@ -157,7 +176,7 @@ def _in_own_runtime(
     del model
     if device == "cuda":
         found = logits_of(_loaded(trial, device=device, dtype=dtype), sample)
-        checks.append(_within_noise("Triton kernels", trial, trial.expected, found, noisy))
+        checks.append(within_noise("Triton kernels", trial, trial.expected, found, noisy))
     return noisy, noisy_picture
 
 
@@ -175,7 +194,7 @@ def _weights_check(trial: Trial) -> Check:
     return Check("weights", not differing, f"{detail} what was quantized")
 
 
-def _within_noise(name: str, trial: Trial, expected: Array, found: Array, noisy: Array) -> Check:
+def within_noise(name: str, trial: Trial, expected: Array, found: Array, noisy: Array) -> Check:
     """Two right runs in 16 or 8 bits differ by as much as their rounding, so that sets the limit."""
     actual, noise = (divergence(expected, own, trial.model.info.has_routers) for own in (found, noisy))
     limit = NOISE_MULTIPLE * noise + LEAST_LIMIT
@@ -187,7 +206,7 @@ def _generated(trial: Trial, model: Any) -> tuple[list[int], list[int]]:
     return prompt, greedy_tokens(model, prompt, max(1, min(NEW_TOKENS, trial.model.info.max_positions - len(prompt))))
 
 
-def _judged(trial: Trial, device: str, prompt: list[int], new: list[int], noisy: Array) -> Check:
+def judged(trial: Trial, device: str, prompt: list[int], new: list[int], noisy: Array) -> Check:
     judge = _loaded(trial, device=device, dtype=torch.float32, round_activations=False)
     steps = log_probabilities(logits_of(judge, np.array(prompt + new[:-1])))[len(prompt) - 1 :]
     misses = np.sort(steps.max(1) - steps[np.arange(len(new)), new])

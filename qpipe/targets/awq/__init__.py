@@ -1,6 +1,7 @@
 """Checkpoints in AWQ's GEMM format, whatever the method that chose the codes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from qpipe.solver.store import QuantizedModel
 from qpipe.targets._transformers import accepts
 from qpipe.targets._transformers.outside import Loader, gptqmodel_obstacle
 from qpipe.targets._transformers.target import TransformersLayout, TransformersTarget
-from qpipe.targets.base import Request, check_device
+from qpipe.targets.base import Loading, Request, check_device
 
 FAILING = ("openai-gpt", "reformer", "xlnet", "zamba")
 
@@ -24,6 +25,7 @@ class AwqLayout(TransformersLayout):
 
 class Awq(TransformersTarget):
     layout = AwqLayout()
+    layout_name = "awq"
     loader = Loader(("gptqmodel",), "awq", partial(gptqmodel_obstacle, FAILING), in_float32=False)
 
     def check(self, request: Request, findings: Findings) -> None:
@@ -40,8 +42,11 @@ class Awq(TransformersTarget):
             accepts.check_fused(info, formats, quant, findings)
             accepts.check_widths(info, formats, self.layout.multiples, "AWQ", findings)
             accepts.check_groups(formats, "AWQ", findings)
-            accepts.note_marlin(info, formats, False, findings)
             self.loader.note(info, formats, request.settings, findings)
+
+    def runtimes(self, request: Request) -> dict[str, Loading]:
+        stored = {name: accepts.with_zero_points(fmt) for name, fmt in (request.formats or {}).items()}
+        return super().runtimes(replace(request, formats=stored))
 
     def export(self, model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
         from qpipe.targets.awq.writer import write_build

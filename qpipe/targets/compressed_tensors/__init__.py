@@ -34,6 +34,8 @@ _LOADER = Loader(("compressed-tensors",), "compressed-tensors", _obstacle, in_fl
 
 
 class CompressedTensorsLayout(TransformersLayout):
+    groups_at_8_bits = True
+
     def running_memory(self, info: ModelInfo, size: float) -> float:
         """The outside loader widens the weights, to 16 bits where float32 would take too much."""
         if _LOADER.why_unused(info, Form(symmetric=True, packed=False)):
@@ -43,14 +45,19 @@ class CompressedTensorsLayout(TransformersLayout):
 
 class CompressedTensors(TransformersTarget):
     layout = CompressedTensorsLayout()
+    layout_name = "compressed_tensors"
     loader = _LOADER
 
     def check(self, request: Request, findings: Findings) -> None:
-        quant, info, formats = request.settings.quant, request.info, request.formats
         check_device(self.settings.device, accepts.DEVICES, findings)
+        self.check_layout(request, findings)
+        if request.info and request.formats is not None:
+            self.loader.note(request.info, request.formats, request.settings, findings)
+
+    def check_layout(self, request: Request, findings: Findings) -> None:
+        """What holds on every device."""
+        quant, info, formats = request.settings.quant, request.info, request.formats
         accepts.check_recipe(quant, "compressed-tensors", findings)
-        if quant.bits in (2, 3) and not quant.block:
-            findings.refuse(f"vLLM runs compressed-tensors at 4 and 8 bits, not {quant.bits}.", "set target=gptq.")
         if quant.kv_cache == "int8":
             findings.refuse("vLLM reads scales for an FP8 KV cache only.", "set quant.kv_cache=fp8.")
         if quant.kv_cache and info and not info.spec:
@@ -65,9 +72,6 @@ class CompressedTensors(TransformersTarget):
             )
         if info and formats is not None:
             accepts.check_fused(info, formats, quant, findings)
-            if not (quant.activation_bits or quant.fp8 or quant.dynamic or quant.fp4):
-                accepts.note_marlin(info, formats, False, findings)
-            self.loader.note(info, formats, request.settings, findings)
 
     def export(self, model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
         from qpipe.targets.compressed_tensors.writer import write_build

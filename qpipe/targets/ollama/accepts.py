@@ -11,7 +11,22 @@ from qpipe.targets.ollama import server
 # Those that have given the dequantized model's choices in Ollama 0.24, whose llama.cpp is older, and which runs some in
 # an engine of its own.
 ARCHITECTURES = frozenset(
-    ["bloom", "falcon", "gemma2", "gemma3", "gpt2", "gptneox", "llama", "phi3", "qwen", "qwen2", "qwen3", "qwen3moe", "starcoder", "starcoder2"]
+    [
+        "bloom",
+        "falcon",
+        "gemma2",
+        "gemma3",
+        "gpt2",
+        "gptneox",
+        "llama",
+        "phi3",
+        "qwen",
+        "qwen2",
+        "qwen3",
+        "qwen3moe",
+        "starcoder",
+        "starcoder2",
+    ]
 )
 
 

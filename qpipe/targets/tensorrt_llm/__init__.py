@@ -9,10 +9,14 @@ from qpipe.formats import Format, IntegerFormat
 from qpipe.model.info import ModelInfo
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json
+from qpipe.targets._transformers.runtimes import OWN, TRANSFORMERS, VLLM, in_vllm_by_type
 from qpipe.targets._transformers.target import TransformersLayout, TransformersTarget
-from qpipe.targets.base import Request, Usage
+from qpipe.targets.base import Loading, Request, Usage
 from qpipe.targets.tensorrt_llm import accepts, engine
+from qpipe.targets.tensorrt_llm.classes import ONLY_IN_VLLM
 from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Trial
+
+_NAME = "TensorRT-LLM"
 
 
 class TensorRtLayout(TransformersLayout):
@@ -27,6 +31,7 @@ class TensorRtLayout(TransformersLayout):
 
 class TensorRtLlm(TransformersTarget):
     layout = TensorRtLayout()
+    layout_name = "tensorrt_llm"
     keys = ("layout", "tp", "pp")
 
     @property
@@ -40,6 +45,24 @@ class TensorRtLlm(TransformersTarget):
         accepts.check_recipe(request.settings.quant, self.settings.device, findings)
         if request.info and request.formats is not None:
             accepts.check_formats(request.info, request.formats, request.settings, findings)
+
+    def runtimes(self, request: Request) -> dict[str, Loading]:
+        quant, info, formats = request.settings.quant, request.info, request.formats
+        assert info and formats is not None
+        read = Loading(True, "by its source code; no build has run in it")
+        if self.settings.layout == "classic":
+            others = dict.fromkeys(
+                (VLLM, TRANSFORMERS, OWN), Loading(False, "the classic layout is TensorRT-LLM's own")
+            )
+            return {_NAME: read, **others}
+        is_taken = (quant.fp8 or quant.fp4 == "nvfp4") and quant.kv_cache != "int8"
+        refused = Loading(False, "of this layout it takes FP8 and NVFP4 only")
+        return {
+            _NAME: Loading(False, "it has no class for this model") if info.class_type in ONLY_IN_VLLM else read,
+            VLLM: in_vllm_by_type(self.layout_name, info) if is_taken else refused,
+            TRANSFORMERS: Loading(False, "it has no loader for this layout"),
+            OWN: Loading(True),
+        }
 
     def identity(self, stage: str) -> Json:
         """The unified layout is the same for any number of ranks."""

@@ -1,29 +1,18 @@
 """What TensorRT-LLM can load and run, by layout, device and number of ranks."""
 
-import re
 from collections.abc import Callable
 
 from qpipe.config.schema import QuantSettings, Settings
-from qpipe.errors import Findings, nearest
+from qpipe.errors import Findings
 from qpipe.formats import Format
 from qpipe.model.info import ModelInfo
 from qpipe.model.mapped.spec import ModelSpec
 from qpipe.targets._transformers import accepts
+from qpipe.targets.gpus import FIRST_WITH_FP4, FIRST_WITH_FP8, capability_of, refuse_unknown
 from qpipe.targets.tensorrt_llm.classes import CLASSIC, ONLY_IN_VLLM, UNIFIED, misfits
 
-OLDEST, FIRST_WITH_FP8, FIRST_WITH_FP4 = 80, 89, 100
+OLDEST = 80
 AWQ_GROUPS = (64, 128)
-_ARCHITECTURES = {
-    70: ("v100",),
-    75: ("t4",),
-    80: ("a100", "a800", "a30"),
-    86: ("a10", "a10g", "a40", "a6000", "rtx3090"),
-    89: ("l4", "l20", "l40", "l40s", "rtx4090", "rtx6000ada"),
-    90: ("h100", "h200", "h800", "h20", "gh200"),
-    100: ("b100", "b200", "gb200", "b300", "gb300"),
-    120: ("rtx5090", "rtxpro6000"),
-}
-DEVICES = {name: number for number, names in _ARCHITECTURES.items() for name in names}
 
 
 def check_recipe(quant: QuantSettings, device: str, findings: Findings) -> None:
@@ -45,11 +34,8 @@ def check_model(spec: ModelSpec, findings: Findings) -> None:
 
 
 def _check_device(device: str, quant: QuantSettings, findings: Findings) -> None:
-    name = re.sub(r"[ _-]", "", device.lower())
-    number = int(name[2:]) if re.fullmatch(r"sm\d{2,3}", name) else DEVICES.get(name)
-    if number is None:
-        fix = f"did you mean target.device={nearest(name, DEVICES, 0.4) or 'h100'}? Any other can be named as in sm_89."
-        findings.refuse(f"target.device={device} is not one of: {', '.join(DEVICES)}.", fix)
+    if (number := capability_of(device)) is None:
+        refuse_unknown(device, findings)
     elif number < OLDEST:
         findings.refuse(f"TensorRT-LLM needs sm_{OLDEST} or later, and {device} is sm_{number}.", "set target=gptq.")
     elif number < FIRST_WITH_FP8 and (quant.fp8 or quant.kv_cache == "fp8"):
@@ -73,6 +59,8 @@ def check_formats(info: ModelInfo, formats: dict[str, Format], settings: Setting
             "this layout. Use quant=nvfp4a16, or list the other layers in quant.ignored."
         )
     group = next((fmt.group_size for fmt in accepts.integer_formats(formats) if fmt.bits == 4), None)
+    if group and settings.target.layout == "unified":
+        _check_unified_integers(info, formats, findings)
     if group is not None and group not in AWQ_GROUPS:
         cause = f"TensorRT-LLM's 4-bit kernels take groups of 64 or 128, and this build would have {group}."
         findings.refuse(cause, "set quant.group_size to one of those if it divides the widths, or use quant=fp8.")
@@ -82,6 +70,16 @@ def check_formats(info: ModelInfo, formats: dict[str, Format], settings: Setting
         accepts.check_widths(info, formats, (16, 16), "TensorRT-LLM", findings)
     group = next((fmt.group(0) for fmt in formats.values()), None) if group in (None, *AWQ_GROUPS) else None
     _check_ranks(spec, settings, group, findings)
+
+
+def _check_unified_integers(info: ModelInfo, formats: dict[str, Format], findings: Findings) -> None:
+    fix = "use quant=fp8, or set target=vllm."
+    if any(own.expert is not None and own.name in formats for own in info.linears):
+        findings.refuse(
+            "TensorRT-LLM runs 4-bit integer experts only with 8-bit inputs, which qpipe does not write.", fix
+        )
+    if info.mapped.transformers_type == "phi3":
+        findings.refuse("TensorRT-LLM cuts Phi-3's fused layers by row, and 4-bit ones have half the rows.", fix)
 
 
 def _check_unified(spec: ModelSpec, settings: Settings, findings: Findings) -> None:

@@ -1,0 +1,98 @@
+"""Lets vLLM's CUDA wheel run its engine on a CPU, with plain torch in place of every compiled kernel."""
+
+import gc
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from functools import partialmethod
+from typing import Any
+from unittest.mock import Mock
+
+import torch
+
+_IMPORTED_LATE = (  # by every job
+    "entrypoints.common.cli_args",
+    "model_executor.models.transformers",
+    "v1.worker.cpu.standalone_model_runner",
+)
+
+
+class NoStandIn(Exception):
+    """vLLM called a kernel that has no stand-in. That says nothing of the build."""
+
+
+def _lacking(name: str) -> Callable[..., None]:
+    def kernel(*_: Any, **__: Any) -> None:
+        raise NoStandIn(name)
+
+    return kernel
+
+
+def _nothing(*_: Any, **__: Any) -> None:
+    pass
+
+
+def install() -> None:
+    """Before anything else imports vLLM."""
+    os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_CI_ENV": "1", "TORCHDYNAMO_DISABLE": "1"}
+    for feature in ("amx_tile", "avx512", "avx512_bf16"):  # so that every machine takes the same paths
+        setattr(torch.cpu, f"_is_{feature}_supported", lambda: False)
+    if spec := importlib.util.find_spec("humming"):  # vLLM reads its enums to choose a kernel; the rest needs Triton
+        sys.modules["humming"] = importlib.util.module_from_spec(spec)
+        sys.modules["humming.ops"] = Mock()
+    gc.disable()
+    _as_plain_cpu()
+    _replace_kernels()
+    for name in _IMPORTED_LATE:
+        importlib.import_module(f"vllm.{name}")
+    gc.freeze()  # vLLM collects a dozen times as it starts, which would take most of a small model's time
+    gc.enable()
+
+
+def _as_plain_cpu() -> None:
+    """vLLM needs Triton on x86 only."""
+    from vllm.platforms import CpuArchEnum
+    from vllm.platforms.cpu import CpuPlatform
+
+    CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
+    CpuPlatform.supported_dtypes = [torch.bfloat16, torch.float16, torch.float32]
+    torch.ops._C.init_cpu_memory_env = _nothing
+
+    import vllm.v1.worker.cpu_worker  # noqa: F401  (it has vLLM's own stubs for the accelerator's calls)
+    from vllm import LLM
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()  # a new process would have no stand-ins
+    LLM.__init__ = partialmethod(
+        LLM.__init__,
+        enforce_eager=True,
+        max_num_seqs=1,
+        kv_cache_memory_bytes=2**28,
+        kernel_config={"enable_jit_warmup": False},
+    )
+
+
+def _replace_kernels() -> None:
+    from vllm import _cpu_ops
+    from vllm.model_executor.custom_op import CustomOp
+    from vllm.model_executor.layers import quantization
+
+    from . import engine_kernels, layers, mixing_kernels
+
+    CustomOp.dispatch_forward = lambda self, *_, **__: self.forward_native  # vLLM's own torch form
+    for name in ("silu_and_mul", "gelu_and_mul", "gelu_tanh_and_mul", "gelu_new", "gelu_fast", "gelu_quick"):
+        setattr(torch.ops._C, name, _lacking(name))  # some constructors look theirs up all the same
+    written = vars(engine_kernels) | vars(mixing_kernels)
+    for name, own in list(vars(_cpu_ops).items()):
+        if getattr(own, "__module__", "") == _cpu_ops.__name__ and hasattr(own, "__code__"):
+            _replace_everywhere(own, written.get(name) or _lacking(name))
+    mixing_kernels.take_any_shape()
+    layers.install()
+    quantization.get_quantization_config("compressed-tensors")  # imports every method
+
+
+def _replace_everywhere(function: Any, stand_in: Callable[..., Any]) -> None:
+    """In place, as other modules have imported it by name."""
+    function.__code__ = (lambda *given, _stand_in=None, **named: _stand_in(*given, **named)).__code__
+    function.__defaults__, function.__kwdefaults__ = None, {"_stand_in": stand_in}
