@@ -10,6 +10,7 @@ from hypothesis import settings
 
 from qpipe.support.environment import turn_off_telemetry
 from tests import warm
+from tests.hub import Hub
 from tests.models import make_model
 from tests.running import ROOT, shortcuts
 
@@ -81,3 +82,15 @@ def tiny(tmp_path_factory):
 def model(tiny, tmp_path):
     """A copy of `tiny` to damage."""
     return shutil.copytree(tiny, tmp_path / "model")
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    server = Hub()
+    for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE"):
+        monkeypatch.delenv(name, raising=False)
+    for name, value in {"HF_ENDPOINT": server.address, "HF_HOME": tmp_path / "hf", "HF_HUB_DISABLE_XET": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    yield server
+    server.shutdown()
+    server.server_close()

@@ -1,5 +1,6 @@
 """A small stand-in for the Hub, on the loopback address."""
 
+import base64
 import hashlib
 import json
 import re
@@ -9,6 +10,14 @@ from posixpath import dirname
 from urllib.parse import parse_qs, unquote, urlsplit
 
 TOKEN = "letmein"
+UPLOADING = {
+    "^/api/repos/create": "create",
+    "^/api/validate-yaml": "validate",
+    "^/api/models/(.+)/preupload/": "sort",
+    r"\.git/info/lfs/objects/batch": "batch",
+    "^/large/(.+)": "store",
+    "^/api/models/(.+)/commit/": "commit",
+}
 
 
 class Hub(ThreadingHTTPServer):
@@ -19,6 +28,11 @@ class Hub(ThreadingHTTPServer):
         self.dropping = set()  # files whose downloads are cut off
         self.faults = []  # of (a pattern for the method and the path, a status): each answers one request
         self.downloads = []  # of whole files
+        self.private = set()
+        self.large = {}  # the uploaded large files, by their hash
+        self.uploads = []  # their sizes, as they arrive
+        self.room = None  # for so many more large files
+        self.lock = threading.Lock()
         self.address = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -45,6 +59,10 @@ class Handler(BaseHTTPRequestHandler):
         if fault := next((own for own in self.server.faults if re.search(own[0], f"{self.command} {path}")), None):
             self.server.faults.remove(fault)
             return self.answer(fault[1], Retry_After=0)
+        if self.command in ("POST", "PUT") and (
+            route := next((own for own in UPLOADING if re.search(own, path)), None)
+        ):
+            return self.upload(UPLOADING[route], re.search(route, path))
         listing = re.fullmatch(r"/api/(?:models/)?(.+?)(?:/(?:revision|tree|paths-info)/([^/]+)(?:/(.+))?)?", path)
         match = listing or re.fullmatch(r"/(.+?)/resolve/([^/]+)/(.+)", path)
         repository, revision, name = match.groups() if match else (None, None, None)
@@ -57,6 +75,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(200, json.dumps(self.entries(files, name)).encode())
         if listing:
             info = {"id": repository, "sha": commit, "siblings": [{"rfilename": file} for file in files]}
+            info["private"] = repository in self.server.private
             return self.answer(200, json.dumps(info).encode())
         if repository in self.server.gated and self.headers.get("Authorization") != f"Bearer {TOKEN}":
             return self.answer(401, X_Error_Code="GatedRepo")
@@ -82,4 +101,58 @@ class Handler(BaseHTTPRequestHandler):
             return [own for own in found if own["path"].startswith(f"{folder}/" if folder else "")]
         return [own for own in found if dirname(own["path"]) == (folder or "")]
 
-    do_HEAD = do_POST = do_GET
+    def upload(self, name, match):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        if name != "store" and self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self.answer(401)
+        found = getattr(self, name)(body, *match.groups())
+        return self.answer(400) if found is None else self.answer(200, json.dumps(found).encode())
+
+    def create(self, body):
+        asked = json.loads(body)
+        repository = f"{asked['organization']}/{asked['name']}"
+        if (repository, "main") not in self.server.commits:
+            self.server.publish(repository, {})
+            self.server.private |= (
+                {repository} if asked.get("private") or asked.get("visibility") == "private" else set()
+            )
+        return {"url": f"{self.server.address}/{repository}"}
+
+    def validate(self, body):
+        return {}
+
+    def sort(self, body, repository):
+        modes = {own["path"]: "lfs" if own["size"] > 20_000 else "regular" for own in json.loads(body)["files"]}
+        return {"files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]}
+
+    def batch(self, body):
+        objects = json.loads(body)["objects"]
+        for own in (own for own in objects if own["oid"] not in self.server.large):
+            own["actions"] = {"upload": {"href": f"{self.server.address}/large/{own['oid']}"}}
+        return {"objects": objects}
+
+    def store(self, body, digest):
+        with self.server.lock:
+            if self.server.room == 0:
+                return None
+            self.server.room = self.server.room and self.server.room - 1
+            self.server.large[digest] = body
+            self.server.uploads.append(len(body))
+        return {}
+
+    def commit(self, body, repository):
+        files = dict(self.server.commits[repository, "main"][1])
+        for line in map(json.loads, body.splitlines()):
+            own = line["value"]
+            if line["key"] == "deletedFile":
+                del files[own["path"]]
+            elif line["key"] != "header":
+                files[own["path"]] = self.server.large[own["oid"]] if "oid" in own else base64.b64decode(own["content"])
+        commit = self.server.publish(repository, files)
+        return {"commitOid": commit, "commitUrl": f"{self.server.address}/{repository}/commit/{commit}"}
+
+    do_HEAD = do_POST = do_PUT = do_GET
+
+
+def files_of(folder, prefix=""):
+    return {prefix + path.name: path.read_bytes() for path in folder.iterdir()}

@@ -8,27 +8,11 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from tests.hub import TOKEN, Hub
+from tests.hub import TOKEN, files_of
 from tests.models import edit_json
 from tests.running import RTN, W8A8, computed, qpipe, report_of
 from tests.test_adapters import adapted
 from tests.test_pickles import pickled
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    server = Hub()
-    for name in ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_HUB_CACHE"):
-        monkeypatch.delenv(name, raising=False)
-    for name, value in {"HF_ENDPOINT": server.address, "HF_HOME": tmp_path / "hf", "HF_HUB_DISABLE_XET": 1}.items():
-        monkeypatch.setenv(name, str(value))
-    yield server
-    server.shutdown()
-    server.server_close()
-
-
-def files_of(folder, prefix=""):
-    return {prefix + path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def weights(hub):

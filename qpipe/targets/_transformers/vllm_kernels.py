@@ -51,7 +51,8 @@ def shares(info: ModelInfo, formats: dict[str, Format], ranks: int) -> Iterator[
 def kernel_for(share: Share, fmt: Format, rounds_inputs: bool, capability: int) -> str | Problem:
     if share.inputs % (unit := _unit(fmt)) or (isinstance(fmt, Fp8Format) and _cuts_tiles(share, unit)):
         cause = f"a rank's share of {share.label} does not hold whole groups of {unit}."
-        other = "use quant=fp8_dynamic" if isinstance(fmt, Fp8Format) else "set a smaller quant.group_size"
+        size = next((own for own in GROUPS if share.inputs % own == 0), PER_ROW)
+        other = "use quant=fp8_dynamic" if isinstance(fmt, Fp8Format) else f"set quant.group_size={size}"
         return Problem(cause, "lower target.tp." if isinstance(fmt, Fp4Format) else f"{other}, or lower target.tp.")
     if capability == CPU:
         return _on_cpu(share, fmt, rounds_inputs)

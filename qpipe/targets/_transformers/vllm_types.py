@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from qpipe.config.typed import build
 from qpipe.support.files import read_json
 
 TYPES_FILE = Path(__file__).with_suffix(".json")
@@ -23,4 +22,4 @@ class VllmTypes:
 
 @cache
 def vllm_types() -> VllmTypes:
-    return build(VllmTypes, read_json(TYPES_FILE))
+    return VllmTypes(**read_json(TYPES_FILE))

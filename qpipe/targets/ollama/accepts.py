@@ -5,28 +5,18 @@ from qpipe.errors import Findings
 from qpipe.formats import Format
 from qpipe.model.info import ModelInfo
 from qpipe.targets.gguf.accepts import GgufLayout
+from qpipe.targets.gguf.blueprint import Blueprint
 from qpipe.targets.gguf.layout import blueprint_of
 from qpipe.targets.ollama import server
 
 # Those that have given the dequantized model's choices in Ollama 0.24, whose llama.cpp is older, and which runs some in
 # an engine of its own.
 ARCHITECTURES = frozenset(
-    [
-        "bloom",
-        "falcon",
-        "gemma2",
-        "gemma3",
-        "gpt2",
-        "gptneox",
-        "llama",
-        "phi3",
-        "qwen",
-        "qwen2",
-        "qwen3",
-        "qwen3moe",
-        "starcoder",
-        "starcoder2",
-    ]
+    (
+        *("bloom", "deepseek2", "falcon", "falcon-h1", "gemma2", "gemma3", "glm4", "gpt2", "gptneox", "granite"),
+        *("granitehybrid", "lfm2", "lfm2moe", "llama", "minimax-m2", "olmo2", "phi3", "qwen2", "qwen2vl", "qwen3"),
+        *("qwen35", "qwen35moe", "qwen3moe", "qwen3next", "smollm3", "starcoder", "starcoder2"),
+    )
 )
 
 
@@ -37,10 +27,28 @@ class OllamaLayout(GgufLayout):
         return "qpipe writes no vision part for Ollama."
 
 
+def _gap(info: ModelInfo, blueprint: Blueprint) -> str | None:
+    """What Ollama lacks in an architecture that it has."""
+    architecture, names = blueprint.architecture, {own.name for own in blueprint.entries} | set(blueprint.tensors)
+    queries = next((own for own in info.linears if own.role == "query"), None)
+    has_odd_bias = "blk.0.attn_q.bias" in names and queries is not None and queries.shape[0] != info.hidden_size
+    gaps = {
+        "biased queries of another width than the model's": architecture == "llama" and has_odd_bias,
+        "longrope": architecture == "llama" and "rope_factors_long.weight" in names,
+        "sliding windows": architecture == "olmo2" and any(info.mixing.windows),
+        "queries of full rank": architecture == "deepseek2" and "blk.0.attn_q.weight" in names,
+        "a tied head": architecture == "deepseek2" and info.tied,
+        "Mistral 4's scaling of queries": info.family == "mistral4",
+    }
+    return next((what for what, holds in gaps.items() if holds), None)
+
+
 def check_model(info: ModelInfo, findings: Findings) -> None:
-    if (architecture := blueprint_of(info).architecture) not in ARCHITECTURES:
-        cause = f"Ollama is not known to run llama.cpp's files of the architecture {architecture}."
-        findings.refuse(cause, "set target=gguf, and serve it with llama.cpp.")
+    blueprint, fix = blueprint_of(info), "set target=llama.cpp."
+    if blueprint.architecture not in ARCHITECTURES:
+        findings.refuse(f"Ollama is not known to run llama.cpp's files of {blueprint.architecture}.", fix)
+    elif gap := _gap(info, blueprint):
+        findings.refuse(f"Ollama does not run {blueprint.architecture} with {gap}.", fix)
 
 
 def check_formats(info: ModelInfo, formats: dict[str, Format], quant: QuantSettings, findings: Findings) -> None:

@@ -13,7 +13,7 @@ from qpipe.targets.ollama import server as ollama
 from qpipe.targets.ollama.template import added_start, chat_of, rendered, turns_of
 from qpipe.targets.trial import SAMPLE_TOKENS, Check, Outcome, Trial, failing_as
 
-MAX_MISS = 0.25  # nats. Ollama's kernels round activations to 8 bits and the cache to 16
+MAX_MISS = 0.15  # nats. Ollama's kernels round activations to 8 bits and the cache to 16
 _NAME, _QUESTION = "build", "What is the capital of France?"
 _PLACES, _LIKELIEST, _SEARCHED = 6, 5, 50
 _CHATS = (

@@ -41,6 +41,7 @@ def install() -> None:
     if spec := importlib.util.find_spec("humming"):  # vLLM reads its enums to choose a kernel; the rest needs Triton
         sys.modules["humming"] = importlib.util.module_from_spec(spec)
         sys.modules["humming.ops"] = Mock()
+    sys.modules["torchvision._meta_registrations"] = Mock()  # of compiled operators, which need CUDA's torch
     gc.disable()
     _as_plain_cpu()
     _replace_kernels()

@@ -1,0 +1,71 @@
+"""Gives vLLM a tiny build of a type in each format. `python -m tests.walk_vllm` records all types, for the plan."""
+
+import os
+import re
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from unittest.mock import patch
+
+from qpipe.errors import Refusal
+from qpipe.plan.walk import read_walk
+from qpipe.support.files import write_json
+from qpipe.targets._transformers.vllm_types import TYPES_FILE, VllmTypes, vllm_types
+from qpipe.targets.vllm import accepts, environment
+from tests.running import RTN, Build, failed_checks, shortcuts
+from tests.vllm_runs import loaded, warm_vllm
+from tests.zoo import write_tiny
+
+RECIPES = {"compressed_tensors": "int4_sym", "gptq": "int4_sym", "awq": "int4_asym", "tensorrt_llm": "fp8_dynamic"}
+CHANGES = {}  # to the tiny configs: what real ones have, and vLLM relies on
+RUNS, LOADS = "runs", "loads"
+
+
+def _short(error):
+    text = re.sub(r"^the runtime failed: |/\S*/|\[type=.*", "", " ".join(error.split()))
+    return re.split(r"(?<=\w)\. |, supported| The available", text)[0][:140].rstrip(". ")
+
+
+def tried(model_type, name, folder):
+    """RUNS, LOADS, the cause of a failure, or None if qpipe does not build it in that format."""
+    source = folder / model_type
+    source.exists() or write_tiny(model_type, source, **CHANGES.get(model_type, {}))
+    words = (f"quant={RECIPES[name]}", RTN, "verify.samples=1", "verify.max_kl=9", "verify.images=0")
+    try:
+        with patch.object(accepts, "check_model"):
+            own = ("target=vllm", "target.device=a100") if name == "compressed_tensors" else (f"target={name}",)
+            build = Build(source, *own, *words, parent=folder)
+    except Refusal:
+        return None
+    if name != "compressed_tensors":
+        return _short(found["error"]) if "error" in (found := loaded(build.folder)) else LOADS
+    verdict = build.verify()
+    if failed := failed_checks(verdict):
+        return _short(failed["vLLM"]) if "vLLM" in failed else "its logits are not transformers'"
+    return LOADS if "loader" in verdict["runtime"] else RUNS
+
+
+def main(model_types):
+    """The record of the other types stays."""
+    old = vllm_types()
+    found = {name: dict.fromkeys(old.loads[name], LOADS) | old.fails[name] for name in RECIPES}
+    found["compressed_tensors"] |= dict.fromkeys(old.runs, RUNS)
+    with shortcuts(), warm_vllm(sys.stderr):
+        for model_type in model_types:
+            with tempfile.TemporaryDirectory() as folder:
+                os.environ["QPIPE_CACHE"] = f"{folder}/cache"
+                for name, results in found.items():
+                    results[model_type] = tried(model_type, name, Path(folder))
+            print(model_type, *(own[model_type] for own in found.values()), sep=" | ", flush=True)
+    found = {name: dict(sorted(own.items())) for name, own in found.items()}
+    loads = {name: [kind for kind in own if own[kind] in (RUNS, LOADS)] for name, own in found.items()}
+    fails = {
+        name: {kind: why for kind, why in own.items() if why and kind not in loads[name]} for name, own in found.items()
+    }
+    runs = [kind for kind, result in found["compressed_tensors"].items() if result == RUNS]
+    write_json(TYPES_FILE, asdict(VllmTypes(environment.VERSION, loads, runs, fails)))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or read_walk().built)
