@@ -16,9 +16,9 @@ from qpipe.targets.gguf.parity import compare_tokenizers
 from qpipe.targets.gguf.server import serving
 from qpipe.targets.gguf.vocabulary import tokenizer_keys
 from tests.gguf_builds import file_of, gguf, keys_of, token_ids
+from tests.hub import files_of
 from tests.models import END, SPECIAL
 from tests.running import RTN, computed, failed_checks, qpipe
-from tests.test_hub import files_of, hub  # noqa: F401
 
 Q8 = ("quant=q8_0", RTN)
 CARD = "---\nlicense: other\nlicense_name: acme-1\nlanguage:\n- en\n- no\ntags: chat\n---\n# A model\n"
@@ -32,7 +32,7 @@ def failures(source, keys):
     return {own.name: own.detail for own in compare_tokenizers(load_tokenizer(source), source, keys) if not own.passed}
 
 
-def test_a_model_from_the_hub_has_its_name_licence_and_base(hub, model):  # noqa: F811
+def test_a_model_from_the_hub_has_its_name_licence_and_base(hub, model):
     (model / "README.md").write_text(CARD)
     hub.publish("acme/Tiny-0.2M-Instruct", files_of(model))
     qpipe("model=acme/Tiny-0.2M-Instruct", "target=gguf", *Q8, "until=export", "output=out")

@@ -8,8 +8,8 @@ import pytest
 from gguf import GGUFReader
 
 from tests.gguf_builds import file_of, gguf
+from tests.hub import files_of
 from tests.running import RTN, computed, hashes, plan_of, qpipe, refused
-from tests.test_hub import files_of, hub  # noqa: F401
 
 INT8 = ("quant=q8_0", RTN)
 
@@ -70,7 +70,7 @@ def test_damaged_and_foreign_files(tiny):
         assert cause in refused(path)
 
 
-def test_a_repository_and_a_file_name(hub, parts):  # noqa: F811
+def test_a_repository_and_a_file_name(hub, parts):
     hub.publish("acme/quants", files_of(Path("parts"), "q8/"))
     words = (f"model=acme/quants/q8/{parts[1].name}", "target=gguf", "quant=q4_0", RTN, "output=out")
     assert "after a download of" in qpipe(*words, "until=plan").stdout and hub.downloads == []

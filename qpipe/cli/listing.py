@@ -51,13 +51,14 @@ def list_command(words: Sequence[str]) -> int:
 
 def _walked(mapped: set[str], targets: Collection[str]) -> list[str]:
     walk, by_class = read_walk(), [name for name in targets if target_class(name).layout.runs_class]
+    by_class = [name for name in by_class if not target_class(name).layout.listed_types()]
     if not by_class:
         return []
     others = ", ".join(name for name in walk.built if name not in mapped)
     heading = (
         f"{', '.join(by_class)} need no mapping. Of the types in transformers {walk.transformers}, these build too"
     )
-    surveyed = {name: sorted(target_class(name).layout.surveyed_types - mapped) for name in targets}
+    surveyed = {name: sorted(target_class(name).layout.listed_types() - mapped) for name in targets}
     more = (
         f"{name} also takes most other language models; until=plan says whether it takes yours."
         if ANY_TYPE in own

@@ -40,6 +40,10 @@ class Layout(ABC):
     groups_at_8_bits = False  # quant.group_size applies to 8-bit weights too
     multiples = (1, 1)  # of a quantized layer's outputs and inputs
 
+    def listed_types(self) -> frozenset[str]:
+        """That it takes with no mapping, unless it takes all that transformers runs."""
+        return self.surveyed_types
+
     def lacking(self, language_type: str) -> Problem | None:
         """Why the runtime is known not to run a type that the target cannot read."""
         return None

@@ -18,6 +18,8 @@ from qpipe.support.files import Json, read_json, write_json
 from qpipe.targets._transformers.tensor_files import Group, write_shards
 
 Pack = Callable[[Linear, Quantized], dict[str, Array]]
+# What transformers' class does whatever the config says, and vLLM's only if it says so.
+_IMPLIED = {"deepseek_v3": {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}}
 
 
 def float_layers(model: QuantizedModel) -> list[Linear]:
@@ -114,4 +116,4 @@ def _config(source: SourceModel) -> Json:
     keeps_code = source.info.spec is None and source.described.runs_own_code
     config = {key: value for key, value in config.items() if key != "auto_map" or keeps_code}
     keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]
-    return config | dict.fromkeys(keys, source.tensor_map.dtype)
+    return _IMPLIED.get(config["model_type"], {}) | config | dict.fromkeys(keys, source.tensor_map.dtype)

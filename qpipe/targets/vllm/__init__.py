@@ -12,6 +12,7 @@ from qpipe.support.files import Json
 from qpipe.targets._transformers.runtimes import VLLM
 from qpipe.targets._transformers.target import TransformersLayout
 from qpipe.targets._transformers.vllm_kernels import largest_group
+from qpipe.targets._transformers.vllm_types import vllm_types
 from qpipe.targets.base import Loading, Request, Usage
 from qpipe.targets.compressed_tensors import CompressedTensors
 from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Trial
@@ -20,6 +21,9 @@ from qpipe.targets.vllm import accepts, environment
 
 class VllmLayout(TransformersLayout):
     groups_at_8_bits = True
+
+    def listed_types(self) -> frozenset[str]:
+        return frozenset(vllm_types().loads["compressed_tensors"])
 
     def running_memory(self, info: ModelInfo, size: float) -> float:
         """With vLLM's process, and the logits that it holds."""
@@ -61,7 +65,7 @@ class Vllm(CompressedTensors):
 
     def runnable(self, tokens: Array, tokenizer: Any, info: ModelInfo) -> Array:
         """vLLM scores a text only as the prompt of a new token."""
-        return tokens[:, : info.max_positions - 1]
+        return tokens[:, : min(info.max_positions - 1, accepts.exact_context(info))]
 
     def verify(self, trial: Trial) -> Outcome:
         from qpipe.targets.vllm.verification import verify_build

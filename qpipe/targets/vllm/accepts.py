@@ -13,6 +13,7 @@ from qpipe.targets.base import Loading, Request
 from qpipe.targets.vllm import environment
 
 OLDEST = 75
+_WIDER_WINDOWS = ("cohere2", "cohere2_moe")
 _HEADS = {"heads": ("num_attention_heads", "n_head", "n_heads"), "KV heads": ("num_key_value_heads",)}
 
 
@@ -20,10 +21,19 @@ def capability_of(device: str) -> int | None:
     return CPU if device == "cpu" else gpus.capability_of(device)
 
 
+def exact_context(info: ModelInfo) -> int:
+    """The tokens up to which vLLM computes what transformers does."""
+    return min([info.max_positions, *filter(None, info.mixing.windows if info.class_type in _WIDER_WINDOWS else ())])
+
+
 def check_model(info: ModelInfo, findings: Findings) -> None:
     if info.class_type and not (found := in_vllm_by_type("compressed_tensors", info)).loads:
         cause = f"vLLM {vllm_types().vllm} is not known to serve this model: {found.detail}."
         findings.refuse(cause, "set target=compressed_tensors, which writes the same files and does not try vLLM.")
+    elif (length := exact_context(info)) < info.max_positions:
+        findings.note(
+            f"vLLM's sliding window is one token wider than transformers', so verify stops at {length} tokens."
+        )
 
 
 def check_setup(settings: Settings, findings: Findings) -> None:
