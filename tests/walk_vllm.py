@@ -19,12 +19,19 @@ from tests.zoo import write_tiny
 
 RECIPES = {"compressed_tensors": "int4_sym", "gptq": "int4_sym", "awq": "int4_asym", "tensorrt_llm": "fp8_dynamic"}
 CHANGES = {}  # to the tiny configs: what real ones have, and vLLM relies on
+NO_CHAT_MODELS = "bert|bart|bird|blender|data2vec|electra|marian|mvp|pegasus|prophet|former|trocr|whisper|xl[mn]|xmod"
 RUNS, LOADS = "runs", "loads"
 
 
 def _short(error):
     text = re.sub(r"^the runtime failed: |/\S*/|\[type=.*", "", " ".join(error.split()))
-    return re.split(r"(?<=\w)\. |, supported| The available", text)[0][:140].rstrip(". ")
+    return re.split(r"(?<=\w)\. |, supported| The available|: \{", text)[0][:140].rstrip(". ")
+
+
+def _loading(build):
+    """A model whose code imports a GPU package cannot be tried."""
+    error = loaded(build.folder).get("error")
+    return None if str(error).startswith("ModuleNotFoundError") else _short(error) if error else LOADS
 
 
 def tried(model_type, name, folder):
@@ -39,11 +46,13 @@ def tried(model_type, name, folder):
     except Refusal:
         return None
     if name != "compressed_tensors":
-        return _short(found["error"]) if "error" in (found := loaded(build.folder)) else LOADS
-    verdict = build.verify()
-    if failed := failed_checks(verdict):
-        return _short(failed["vLLM"]) if "vLLM" in failed else "its logits are not transformers'"
-    return LOADS if "loader" in verdict["runtime"] else RUNS
+        return _loading(build)
+    with patch.object(accepts, "has_stand_ins", lambda _: True):
+        failed = failed_checks(build.verify())
+    if "vLLM" not in failed:
+        return "its logits are not transformers'" if failed else RUNS
+    print(model_type, "did not run:", failed["vLLM"], file=sys.stderr)
+    return _loading(build)
 
 
 def main(model_types):
@@ -56,7 +65,11 @@ def main(model_types):
             with tempfile.TemporaryDirectory() as folder:
                 os.environ["QPIPE_CACHE"] = f"{folder}/cache"
                 for name, results in found.items():
-                    results[model_type] = tried(model_type, name, Path(folder))
+                    is_worth_it = name == "compressed_tensors" or found["compressed_tensors"][model_type] in (
+                        RUNS,
+                        LOADS,
+                    )
+                    results[model_type] = tried(model_type, name, Path(folder)) if is_worth_it else None
             print(model_type, *(own[model_type] for own in found.values()), sep=" | ", flush=True)
     found = {name: dict(sorted(own.items())) for name, own in found.items()}
     loads = {name: [kind for kind in own if own[kind] in (RUNS, LOADS)] for name, own in found.items()}
@@ -68,4 +81,4 @@ def main(model_types):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or read_walk().built)
+    main(sys.argv[1:] or [own for own in read_walk().built if not re.search(NO_CHAT_MODELS, own)])

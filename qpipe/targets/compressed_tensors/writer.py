@@ -11,7 +11,7 @@ from qpipe.checkpoint.tensors import Array, to_type
 from qpipe.checkpoint.words import pack_words
 from qpipe.formats import PER_ROW, Format, Fp4Format, IntegerFormat, Quantized
 from qpipe.formats.fp8 import TILE
-from qpipe.model.info import Linear, ModelInfo
+from qpipe.model.info import Linear
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json
 from qpipe.targets._transformers import static_scales
@@ -74,12 +74,17 @@ def _targets(linears: list[Linear]) -> list[str]:
     return both_names(named) + [_EXPERTS] * (len(named) < len(linears))
 
 
-def _beside_the_blocks(info: ModelInfo) -> list[str]:
-    """As patterns, since vLLM's class can hold such a float layer in another module."""
-    blocks = info.blocks[0].rstrip(".").rpartition(".")[0]
+def _float_patterns(model: QuantizedModel) -> list[str]:
+    """vLLM's classes hold a vision part, and the float layers beside the blocks, under other names than transformers'."""
+    blocks = model.info.blocks[0].rstrip(".").rpartition(".")[0]
     parent = blocks.rpartition(".")[0] + "."
-    names = (own for own in info.other_layers if own.startswith(parent) and not own.startswith(f"{blocks}."))
-    return [f"re:.*\\.{re.escape(own.removeprefix(parent))}$" for own in names]
+    beside = (own for own in model.info.other_layers if own.startswith(parent) and not own.startswith(f"{blocks}."))
+    towers = dict.fromkeys(own.removeprefix("model.").partition(".")[0] for own in model.source.tensor_map.towers)
+    return [
+        *(rf"re:.*\.{re.escape(own.removeprefix(parent))}$" for own in beside),
+        *(rf"re:(.*\.)?{re.escape(own)}\..*" for own in towers if own not in blocks.split(".")),
+        *(rf"re:{re.escape(own)}\..*" for own in mtp_prefixes(model)),
+    ]
 
 
 def write_build(model: QuantizedModel, folder: Path, kv_cache: str | None, saved: Callable[[Path], None]) -> None:
@@ -107,11 +112,7 @@ def write_build(model: QuantizedModel, folder: Path, kv_cache: str | None, saved
         "format": forms.pop() if len(forms) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": schemes,
-        "ignore": [
-            *dict.fromkeys(floats),
-            *_beside_the_blocks(info),
-            *(f"re:{re.escape(own)}\\..*" for own in mtp_prefixes(model)),
-        ],
+        "ignore": [*dict.fromkeys(floats), *_float_patterns(model)],
         "kv_cache_scheme": _FP8 if kv_cache else None,
     }
     write_folder(

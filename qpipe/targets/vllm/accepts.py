@@ -26,6 +26,10 @@ def exact_context(info: ModelInfo) -> int:
     return min([info.max_positions, *filter(None, info.mixing.windows if info.class_type in _WIDER_WINDOWS else ())])
 
 
+def has_stand_ins(info: ModelInfo) -> bool:
+    return info.class_type in vllm_types().runs
+
+
 def check_model(info: ModelInfo, findings: Findings) -> None:
     if info.class_type and not (found := in_vllm_by_type("compressed_tensors", info)).loads:
         cause = f"vLLM {vllm_types().vllm} is not known to serve this model: {found.detail}."

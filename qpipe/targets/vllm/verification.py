@@ -10,13 +10,13 @@ from safetensors.torch import load_file
 from qpipe.checkpoint.probes import PROBES
 from qpipe.checkpoint.tensors import Array
 from qpipe.config.schema import TargetSettings
-from qpipe.errors import one_line
+from qpipe.errors import failure, one_line
 from qpipe.model.survey import OWN_CODE
 from qpipe.support.files import Json
 from qpipe.targets._transformers import verification as own_runtime
 from qpipe.targets._transformers.outside import torch_device
 from qpipe.targets.trial import SAMPLE_PROMPT, SAMPLE_TOKENS, Check, Outcome, Trial, failing_as
-from qpipe.targets.vllm import environment
+from qpipe.targets.vllm import accepts, environment
 from qpipe.targets.vllm.environment import Installation
 from qpipe.targets.vllm.jobs import loading_job, running_job
 
@@ -26,53 +26,39 @@ _STAND_INS = (
 )
 
 
-def jobs_of(trial: Trial, target: TargetSettings, vllm: Installation) -> list[Json]:
-    """The run; and if that has fewer ranks than the target, the loading of one of those."""
+def _jobs(trial: Trial, target: TargetSettings, vllm: Installation) -> list[Json]:
+    """The run; and if that has fewer ranks than the target, the loading of one. Some types can only be loaded."""
     info, prompt = trial.model.info, trial.tokenizer(SAMPLE_PROMPT).input_ids
     count = max(1, min(SAMPLE_TOKENS, info.max_positions - len(prompt)))
     length, trusted = max(trial.tokens.shape[1] + 1, len(prompt) + count), OWN_CODE in info.traits
+    rank = loading_job(trial.build, trial.work / "rank", target, length, trusted)
+    if not (vllm.device or accepts.has_stand_ins(info)):
+        return [rank]
     run = running_job(vllm, loading_job(trial.build, trial.work / "run", target, length, trusted))
     run |= {"probes": list(PROBES), "prompt": prompt, "new_tokens": count, "samples": trial.tokens.tolist()}
-    is_apart = run["ranks"] < target.tp and not vllm.device
-    return [run, *([loading_job(trial.build, trial.work / "rank", target, length, trusted)] if is_apart else [])]
+    return [run, rank] if run["ranks"] < target.tp and not vllm.device else [run]
 
 
 def verify_build(trial: Trial, target: TargetSettings, kv_cache: str | None) -> Outcome:
     if not ((vllm := environment.find()) and vllm.is_usable):
-        raise RuntimeError("vLLM has gone since the plan: run `qpipe setup vllm`")
-    jobs = jobs_of(trial, target, vllm)
-    return judged(trial, target, kv_cache, vllm, jobs, environment.ask(vllm, jobs, trial.threads))
-
-
-def judged(
-    trial: Trial,
-    target: TargetSettings,
-    kv_cache: str | None,
-    vllm: Installation,
-    jobs: list[Json],
-    answers: list[Json],
-) -> Outcome:
-    job, found, notes = jobs[0], answers[0], list[str]()
-    has_run = not ("error" in found or "lacking" in found)
-    checks = [
-        _loading(found, "vLLM"),
-        *(_loading(own, f"vLLM, rank {target.tp} of {target.tp}") for own in answers[1:]),
-    ]
+        raise failure("vLLM has gone since the plan was made.", "run `qpipe setup vllm`.")
+    jobs = _jobs(trial, target, vllm)
+    answers = environment.ask(vllm, jobs, trial.threads)
+    job, found, notes, other_kl = jobs[0], answers[0], list[str](), dict[str, float]()
+    checks, has_run = list(map(_loading, jobs, answers)), job["runs"] and "error" not in found
     facts: Json = {"device": vllm.device or "cpu", "ran_on_target_device": _is_target(vllm, target)}
-    facts |= {"kernels": dict(Counter(found.get("kernels", {}).values())), "ranks": job["ranks"]}
+    facts |= {"kernels": dict(Counter(found.get("kernels", {}).values()))}
     facts["scored_in"] = str(vllm) if has_run else own_runtime.NAME
-    other_kl = dict[str, float]()
     with failing_as("logits", checks, Exception):
-        dtype = getattr(torch, found.get("dtype", "bfloat16"))
-        device = torch_device("gpu" if vllm.device else "cpu")
+        dtype, device = getattr(torch, found.get("dtype", "bfloat16")), torch_device("gpu" if vllm.device else "cpu")
         first = replace(trial, tokens=trial.tokens[:1], score=lambda *_: None) if has_run else trial
         picture = own_runtime.image_prompt(trial, notes)
         noise, _, other_kl = own_runtime.read_back(first, device, dtype, kv_cache, checks, picture)
         if has_run:
             checks += _compared(trial, job, found, device, noise)
             facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(found["new"])}
-    runtime = f"vLLM {vllm.version}'s loader, and {own_runtime.NAME}" if "lacking" in found else str(vllm)
-    notes += _limits(trial, target, vllm, job, found)
+    runtime = str(vllm) if job["runs"] else f"vLLM {vllm.version}'s loader, and {own_runtime.NAME}"
+    notes += [] if "error" in found else _limits(trial, target, vllm, job)
     return Outcome(runtime, checks, facts, notes, emulated=not vllm.device, other_kl={} if has_run else other_kl)
 
 
@@ -80,9 +66,10 @@ def _is_target(vllm: Installation, target: TargetSettings) -> bool:
     return target.device.lower() in str(vllm.device).lower().replace(" ", "")
 
 
-def _loading(found: Json, name: str) -> Check:
-    if "error" in found or "kernels" not in found:
-        return Check(name, False, f"the runtime failed: {one_line(ValueError(found.get('error') or found['lacking']))}")
+def _loading(job: Json, found: Json) -> Check:
+    name = "vLLM" if job["runs"] or job["ranks"] == 1 else f"vLLM, rank {job['ranks']} of {job['ranks']}"
+    if "error" in found:
+        return Check(name, False, f"the runtime failed: {one_line(ValueError(found['error']))}")
     counts = ", ".join(f"{count} by {kernel}" for kernel, count in Counter(found["kernels"].values()).most_common())
     return Check(name, bool(counts), f"it finds every tensor, and takes its quantized layers: {counts or 'none'}")
 
@@ -102,12 +89,11 @@ def _compared(trial: Trial, job: Json, found: Json, device: str, noise: Array) -
     ]
 
 
-def _limits(trial: Trial, target: TargetSettings, vllm: Installation, job: Json, found: Json) -> list[str]:
+def _limits(trial: Trial, target: TargetSettings, vllm: Installation, job: Json) -> list[str]:
     notes = []
-    if "lacking" in found:
-        kernel = found["lacking"].partition(": ")[2]
-        notes.append(f"vLLM loaded the build and did not run it, as there is no stand-in for {kernel}.")
-    elif not vllm.device and "error" not in found:
+    if not job["runs"]:
+        notes.append("vLLM loaded the build and did not run it: this model needs kernels that have no stand-in.")
+    elif not vllm.device:
         notes.append(_STAND_INS.format(device=target.device))
     if job["ranks"] < target.tp:
         notes.append(f"vLLM ran on one rank, and not on {target.tp}.")

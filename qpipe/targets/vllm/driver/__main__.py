@@ -17,7 +17,7 @@ def _answer(job: dict[str, Any]) -> None:
         (jobs.run if job["runs"] else jobs.load)(job, found)
     except Exception as error:
         traceback.print_exc()
-        found["lacking" if type(error).__name__ == "NoStandIn" else "error"] = f"{type(error).__name__}: {error}"
+        found["error"] = f"{type(error).__name__}: {error}"[:280]
     Path(job["folder"], "answer.json").write_text(json.dumps(found), "utf-8")
 
 

@@ -140,4 +140,4 @@ def load(job: Json, found: Json) -> None:
         loader = get_model_loader(config.load_config)
         model = loader.create_model(config, config.model_config)
         loader.load_weights(model, config.model_config)
-    found["kernels"] = _kernels(model)
+    found["kernels"], found["dtype"] = _kernels(model), str(config.model_config.dtype).removeprefix("torch.")

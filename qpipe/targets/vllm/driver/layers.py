@@ -20,7 +20,6 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.model_executor.model_loader import base_loader
 
 from .jobs import kernel_of
-from .stand_ins import NoStandIn
 
 Find = Callable[[str], Any]  # a layer's tensor by its name, or None
 _TILE, _FP8_TOP, _FP4_TOP = 128, 448, 6
@@ -88,7 +87,7 @@ def _linear(schemes: tuple[Any, Any], layer: Any, x: Tensor, bias: Tensor | None
 
 def _activated(values: Tensor, kind: str) -> Tensor:
     if kind.removesuffix("_no_mul") not in _ACTIVATIONS:
-        raise NoStandIn(f"experts with {kind}")
+        raise NotImplementedError(f"there is no stand-in for experts with {kind}")
     if kind.endswith("_no_mul"):
         return _ACTIVATIONS[kind.removesuffix("_no_mul")](values)
     gate, up = values.chunk(2, -1)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.v1.attention.backends import cpu_attn
 from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
 
@@ -13,7 +14,7 @@ from .layers import to_fp8
 
 def take_any_shape() -> None:
     """The limits of the CPU's kernels are not the target's."""
-    for backend in (cpu_attn.CPUAttentionBackend, CPUMLABackend):
+    for backend in (cpu_attn.CPUAttentionBackend, CPUMLABackend, MLACommonBackend):
         backend.get_supported_head_sizes = classmethod(lambda _: [])
     cpu_attn.CPUAttentionBackend.supports_kv_cache_dtype = classmethod(lambda *_: True)
     cpu_attn._get_attn_isa = lambda *_: "vec"

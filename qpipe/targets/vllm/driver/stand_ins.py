@@ -18,13 +18,9 @@ _IMPORTED_LATE = (  # by every job
 )
 
 
-class NoStandIn(Exception):
-    """vLLM called a kernel that has no stand-in. That says nothing of the build."""
-
-
 def _lacking(name: str) -> Callable[..., None]:
     def kernel(*_: Any, **__: Any) -> None:
-        raise NoStandIn(name)
+        raise NotImplementedError(f"there is no stand-in for {name}")
 
     return kernel
 
@@ -58,6 +54,12 @@ def _as_plain_cpu() -> None:
 
     CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
     CpuPlatform.supported_dtypes = [torch.bfloat16, torch.float16, torch.float32]
+    backend = CpuPlatform.get_attn_backend_cls  # it has none for sparse attention, whose layers can still be loaded
+    CpuPlatform.get_attn_backend_cls = staticmethod(
+        lambda chosen, attn_selector_config, **named: backend(
+            chosen, attn_selector_config._replace(use_sparse=False), **named
+        )
+    )
     torch.ops._C.init_cpu_memory_env = _nothing
 
     import vllm.v1.worker.cpu_worker  # noqa: F401  (it has vLLM's own stubs for the accelerator's calls)
