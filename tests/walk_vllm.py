@@ -10,8 +10,8 @@ from unittest.mock import patch
 
 from qpipe.errors import Refusal
 from qpipe.plan.walk import read_walk
-from qpipe.support.files import write_json
-from qpipe.targets._transformers.vllm_types import TYPES_FILE, VllmTypes, vllm_types
+from qpipe.support.files import read_json, write_json
+from qpipe.targets._transformers.vllm_types import TYPES_FILE, VllmTypes
 from qpipe.targets.vllm import accepts, environment
 from tests.running import RTN, Build, failed_checks, shortcuts
 from tests.vllm_runs import loaded, warm_vllm
@@ -55,29 +55,28 @@ def tried(model_type, name, folder):
     return _loading(build)
 
 
+def record(model_type, results):
+    """The other types' entries stay."""
+    types = VllmTypes(**read_json(TYPES_FILE) | {"vllm": environment.VERSION})
+    types.runs[:] = sorted({*types.runs} - {model_type} | ({model_type} if RUNS in results.values() else set()))
+    for name in RECIPES:
+        result, loading = results.get(name), {*types.loads[name]} - {model_type}
+        types.loads[name] = sorted(loading | ({model_type} if result in (RUNS, LOADS) else set()))
+        fails = types.fails[name] | {model_type: None if result in (RUNS, LOADS) else result}
+        types.fails[name] = {kind: why for kind, why in sorted(fails.items()) if why}
+    write_json(TYPES_FILE, asdict(types))
+
+
 def main(model_types):
-    """The record of the other types stays."""
-    old = vllm_types()
-    found = {name: dict.fromkeys(old.loads[name], LOADS) | old.fails[name] for name in RECIPES}
-    found["compressed_tensors"] |= dict.fromkeys(old.runs, RUNS)
     with shortcuts(), warm_vllm(sys.stderr):
         for model_type in model_types:
             with tempfile.TemporaryDirectory() as folder:
-                os.environ["QPIPE_CACHE"] = f"{folder}/cache"
-                for name, results in found.items():
-                    is_worth_it = name == "compressed_tensors" or found["compressed_tensors"][model_type] in (
-                        RUNS,
-                        LOADS,
-                    )
-                    results[model_type] = tried(model_type, name, Path(folder)) if is_worth_it else None
-            print(model_type, *(own[model_type] for own in found.values()), sep=" | ", flush=True)
-    found = {name: dict(sorted(own.items())) for name, own in found.items()}
-    loads = {name: [kind for kind in own if own[kind] in (RUNS, LOADS)] for name, own in found.items()}
-    fails = {
-        name: {kind: why for kind, why in own.items() if why and kind not in loads[name]} for name, own in found.items()
-    }
-    runs = [kind for kind, result in found["compressed_tensors"].items() if result == RUNS]
-    write_json(TYPES_FILE, asdict(VllmTypes(environment.VERSION, loads, runs, fails)))
+                os.environ["QPIPE_CACHE"], results = f"{folder}/cache", {}
+                for name in RECIPES:
+                    if not results or results["compressed_tensors"] in (RUNS, LOADS):
+                        results[name] = tried(model_type, name, Path(folder))
+            record(model_type, results)
+            print(model_type, *results.values(), sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

@@ -75,7 +75,7 @@ def _targets(linears: list[Linear]) -> list[str]:
 
 
 def _float_patterns(model: QuantizedModel) -> list[str]:
-    """vLLM's classes hold a vision part, and the float layers beside the blocks, under other names than transformers'."""
+    """vLLM's classes hold a vision part, and the float layers beside the blocks, under other names."""
     blocks = model.info.blocks[0].rstrip(".").rpartition(".")[0]
     parent = blocks.rpartition(".")[0] + "."
     beside = (own for own in model.info.other_layers if own.startswith(parent) and not own.startswith(f"{blocks}."))
