@@ -135,10 +135,14 @@ def test_list_is_computed_from_the_mappings(tmp_path):
     head, *table = [re.split(r"  +", line.strip()) for line in shown.splitlines() if line.startswith(" ")]
     rows = {cells[0]: dict(zip(head[2:], cells[2:], strict=True)) for cells in table}
     assert {mapping.name for mapping in Catalog().mappings()} < set(rows)
-    taken = dict.fromkeys(["awq", "compressed_tensors", "gguf", "gptq", "openvino"], "all")
-    assert rows["acme"] == taken | {"tensorrt_llm": "-"} and set(rows["starcoder2"].values()) == {"all"}
+    taken = dict.fromkeys(["awq", "compressed_tensors", "gguf", "gptq", "mlx", "openvino"], "all")
+    assert rows["acme"] == taken | {"tensorrt_llm": "-"}
+    assert rows["starcoder2"] == taken | {"mlx": "-", "tensorrt_llm": "all"}
     assert {name for name, cells in rows.items() if cells["gguf"] == "-"} == {"opt", "gptj", "codegen", "moss"}
-    assert "all recipes for openvino: int4_asym, int4_awq, int4_sym, int8, none, w8a8_smoothquant" in shown
+    assert (
+        "all recipes for openvino: int4_asym, int4_awq, int4_sym, int8, mxfp4, none, nvfp4a16, w8a8_smoothquant"
+        in shown
+    )
     assert "acme, gemma2 on openvino: GenAI's paged mode cannot" in shown
     on_npu = qpipe("list", "target.device=npu").stdout
     assert "all recipes for openvino: int4_awq, int4_sym, int8, none" in on_npu
