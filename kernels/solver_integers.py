@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qpipe.kernels.solver_search import ends_of, winners
-from qpipe.kernels.solver_step import EVEN, group_launch, own_lanes, round_within, with_sign_of
+from qpipe.kernels.solver_step import EVEN, group_launch, own_lanes, round_within
 
 
 @triton.jit(do_not_specialize=["weights", "stride", "rows", "steps"])
@@ -31,7 +31,7 @@ def _fit_integers(
     plain = tl.div_rn(tl.where(-low >= high, low, high), bottom) if SYMMETRIC else tl.div_rn(high - low, span)
     exact = plain * tl.load(multiples + candidate)
     sizes = tl.minimum(tl.maximum(tl.abs(exact), 2.0**-24), 65504.0)  # FP16's range
-    scales = with_sign_of(sizes.to(tl.float16).to(tl.float32), exact)
+    scales = sizes.to(tl.float16).to(tl.float32) * tl.where(exact < 0, -1.0, 1.0)  # positive for -0, as on the CPU
     if SYMMETRIC:
         lows = tl.zeros_like(scales) + bottom
     else:  # the levels are centred on the weights' range

@@ -77,7 +77,9 @@ def test_the_solver_beats_rounding(wide, recipe):
     ("case", "recipe"), [("mixtral", "nvfp4"), ("qwen3_moe", "mxfp4"), ("qwen3_moe", "fp8_block"), ("phi3", "nvfp4a16")]
 )
 def test_families(case, recipe, tmp_path):
-    verified(built(family(case, tmp_path), CT, f"quant={recipe}", AUTO, "verify.max_kl=9"))
+    build = built(family(case, tmp_path), CT, f"quant={recipe}", AUTO, "verify.max_kl=9")
+    verified(build)
+    assert any("cannot load NVFP4 experts" in note for note in build.plan.notes) == (recipe == "nvfp4")
 
 
 @pytest.mark.parametrize(("recipe", "wider"), [("nvfp4", "fp8 per row"), ("mxfp4", "int8 sym per row")])

@@ -15,6 +15,7 @@ from qpipe.support.files import Json
 from qpipe.support.spacing import spread
 
 _WHOLE_TEXT_CHARACTERS, _WHOLE_TEXT_BYTES = 4_000_000, 4_400_000  # past either, only stretches are tokenized
+_RUN = 32  # tokens in a row: two texts that share so many overlap
 _PIECES_AT_ONCE = 64
 _STRETCH_CHARACTERS_A_TOKEN = 16
 
@@ -73,7 +74,7 @@ def start_tokens(tokenizer: Any) -> list[int]:
     return full[:1] if full[:1] != plain[:1] else []
 
 
-def _shared(samples: Array, others: Array, run: int = 32) -> Array:
+def _shared(samples: Array, others: Array, run: int = _RUN) -> Array:
     """For each sample, the share of its runs of tokens that the others have too."""
     run = min(run, samples.shape[1], others.shape[1])
 
@@ -84,8 +85,8 @@ def _shared(samples: Array, others: Array, run: int = 32) -> Array:
     return np.array([np.mean([own in seen for own in runs(row)]) for row in samples])
 
 
-def shared_fraction(scoring: Array, calibration: Array) -> float:
-    return float(_shared(scoring, calibration).mean())
+def shared_fraction(scoring: Array, calibration: Array, run: int = _RUN) -> float:
+    return float(_shared(scoring, calibration, run).mean())
 
 
 def hold_back(samples: Samples, count: int, most_kept: int, used: Array) -> tuple[Samples, Array]:

@@ -28,6 +28,7 @@ class Form:
     is_mixed: bool = False  # of several formats
     is_fp8: bool = False
     is_fp4: bool = False  # compressed-tensors widens it to bfloat16, whatever the model's type
+    is_nvfp4: bool = False
     has_odd_outputs: bool = False  # a quantized layer's are no multiple of 16
 
 
@@ -45,6 +46,7 @@ def form_of(info: ModelInfo, formats: dict[str, Format], is_w8a8: bool, has_budg
         is_mixed=has_budget or len(set(formats.values())) > 1,
         is_fp8=bool(formats) and not (integers or is_fp4),
         is_fp4=is_fp4,
+        is_nvfp4=any(isinstance(fmt, Fp4Format) and fmt.has_global_scale for fmt in formats.values()),
         has_odd_outputs=any(own.shape[0] % 16 for own in info.linears if own.name in formats),
     )
 

@@ -19,6 +19,7 @@ def _obstacle(info: ModelInfo, form: Form) -> str | None:
     gaps = {
         "experts with zero points": joins_experts and form.has_experts and not form.symmetric,
         "experts in W8A8": joins_experts and form.has_experts and form.is_w8a8,
+        "NVFP4 experts, whose global scale it drops": joins_experts and form.has_experts and form.is_nvfp4,
         "this family's experts one by one": bool(info.num_experts) and survey.STACKS_EXPERTS in info.traits,
         "the float tensors that it joins for this family": joins_floats and not form.is_fp8,
         "layers that it joins or splits": survey.CONVERTS_LAYERS in info.traits,
