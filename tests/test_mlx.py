@@ -1,5 +1,9 @@
 """MLX builds in mlx-lm, and mlx-lm's own builds in qpipe."""
 
+import csv
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -102,7 +106,11 @@ def test_the_command_builds_verifies_and_times(wide):
     shown = qpipe(f"model={wide}", "target=mlx", RTN, *SMALL, "output=out").stdout
     assert "not on Metal's" in shown and "int4 affine g64" in shown
     assert report_of("out")["benchmark"]["modes"]["default"]["tokens_per_second"] > 0
-    assert "mlx-lm" in qpipe("compare", "out/model", f"model={wide}", *SMALL[:2], "output=compared").stdout
+    shutil.copytree("out/model", "theirs")
+    qpipe("compare", "theirs", f"model={wide}", *SMALL, "output=compared")
+    (row,) = csv.DictReader(Path("compared/report.csv").read_text().splitlines())
+    assert "mlx-lm" in row["runtime"]
+    assert float(row["kl"]) == pytest.approx(report_of("out")["verify"]["kl"], rel=0.05)
 
 
 @pytest.mark.parametrize(
