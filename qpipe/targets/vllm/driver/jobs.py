@@ -19,8 +19,10 @@ def look_for_missing_tensors() -> None:
     check = DefaultModelLoader.track_weights_loading
 
     def track(loader: Any, model: Any, loaded: set[str] | None, *others: Any, **named: Any) -> None:
-        unneeded = {name for name, _ in model.named_parameters() if name.endswith(_OPTIONAL)}
-        check(loader, model, loaded and loaded | unneeded, *others, **named)
+        every = dict(model.named_parameters(remove_duplicate=False))
+        filled = {id(every[name]) for name in loaded or () if name in every}  # one can have several names
+        known = {name for name, own in every.items() if id(own) in filled or name.endswith(_OPTIONAL)}
+        check(loader, model, loaded and loaded | known, *others, **named)
 
     DefaultModelLoader.track_weights_loading = track
 

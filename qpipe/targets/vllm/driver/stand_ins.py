@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable
-from functools import partialmethod
+from functools import partial, partialmethod
 from typing import Any
 from unittest.mock import Mock
 
@@ -54,12 +54,7 @@ def _as_plain_cpu() -> None:
 
     CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
     CpuPlatform.supported_dtypes = [torch.bfloat16, torch.float16, torch.float32]
-    backend = CpuPlatform.get_attn_backend_cls  # it has none for sparse attention, whose layers can still be loaded
-    CpuPlatform.get_attn_backend_cls = staticmethod(
-        lambda chosen, attn_selector_config, **named: backend(
-            chosen, attn_selector_config._replace(use_sparse=False), **named
-        )
-    )
+    CpuPlatform.get_attn_backend_cls = partial(_attention_backend, CpuPlatform.get_attn_backend_cls)
     torch.ops._C.init_cpu_memory_env = _nothing
 
     import vllm.v1.worker.cpu_worker  # noqa: F401  (it has vLLM's own stubs for the accelerator's calls)
@@ -74,6 +69,15 @@ def _as_plain_cpu() -> None:
         kv_cache_memory_bytes=2**28,
         kernel_config={"enable_jit_warmup": False},
     )
+
+
+def _attention_backend(choose: Callable[..., str], chosen: Any, attn_selector_config: Any, **named: Any) -> str:
+    """A CPU has none for sparse attention, whose layers can still be loaded."""
+    if attn_selector_config.use_sparse:
+        from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
+
+        CPUMLABackend.is_sparse, CPUMLABackend.get_builder_cls = lambda: True, _lacking("sparse attention")
+    return choose(chosen, attn_selector_config._replace(use_sparse=False), **named)
 
 
 def _replace_kernels() -> None:
