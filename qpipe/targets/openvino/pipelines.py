@@ -52,7 +52,8 @@ def open_pipeline(build: Path, mode: str, device: str, threads: int, properties:
 def open_as_npu(build: Path, prompt_tokens: int) -> Any:
     """GenAI's pipeline for NPUs, with its static shapes and its padded cache, but with the CPU's kernels."""
     room = 128 * (prompt_tokens // 128 + 1)
-    return genai.LLMPipeline(build, "NPU", NPUW_DEVICES="CPU", NPUW_ONLINE_PIPELINE="NONE", MAX_PROMPT_LEN=room)
+    on_cpu = {"NPUW_DEVICES": "CPU", "NPUW_ONLINE_PIPELINE": "NONE", "INFERENCE_PRECISION_HINT": "f32"}
+    return genai.LLMPipeline(build, "NPU", MAX_PROMPT_LEN=room, **on_cpu)
 
 
 def fixed_length(new_tokens: int, beams: int = 1) -> Any:
