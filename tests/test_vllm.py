@@ -27,7 +27,7 @@ GROUPED = ("int4_sym quant.group_size=32", "int4_sym quant.group_size=-1", "int4
 CLASSES = {"Cutlass": "CUTLASS", "Marlin": "Marlin", "Machete": "Machete", "Humming": "Humming", "Triton": "Triton"}
 CLASSES |= {"CPUWNA16": "WNA16", "CPUInt8": "oneDNN", "CPUExperts": "AMX", "Torch": "torch"}
 CURRENT = (
-    *("deepseek_v3", "falcon_h1", "gemma3", "gemma4_text", "glm4_moe", "gpt2", "granitemoehybrid", "lfm2_moe"),
+    *("deepseek_v3", "falcon_h1", "gemma3", "gemma4_text", "glm4_moe", "gpt2", "ministral3", "lfm2"),
     *("llama4_text", "minimax_m2", "mixtral", "nemotron_h", "phi3", "qwen3_5_moe_text", "qwen3_vl", "starcoder2"),
 )
 
@@ -151,6 +151,10 @@ def test_the_record_of_types_holds(model_type, tmp_path):
         ("compressed_tensors", "mixture", "int8", True),
         ("compressed_tensors", "mixture", "int8 quant.symmetric=false", False),
         *(("tensorrt_llm", "dense", own, True) for own in ("fp8 quant.kv_cache=fp8", "fp8_block", "nvfp4a16")),
+        *(
+            ("tensorrt_llm", "mixture", own, own in ("fp8", "nvfp4"))
+            for own in ("fp8", "nvfp4", "fp8_dynamic", "fp8_block")
+        ),
         *(("tensorrt_llm", "dense", own, False) for own in ("int4_sym", "mxfp4", "fp8 target.layout=classic")),
     ],
 )
@@ -180,6 +184,13 @@ def test_the_plan_fits_the_grid_and_names_the_ranks_that_divide(models):
     assert [grids("dense", f"target.tp={own}") for own in (2, 4)] == [{"int4 sym g128"}, {"int4 sym g64"}]
     assert "one of: 1, 2, 4." in refused(models["dense"], "target=vllm", "target.tp=3")
     assert "did you mean target.device=h100?" in refused(models["dense"], "target=vllm", "target.device=gpu")
+
+
+def test_llama_4_with_zero_points_is_refused_as_vllm_would_compute_it_wrongly(tmp_path):
+    model = write_tiny("llama4_text", tmp_path / "m", **walk_vllm.CHANGES["llama4_text"])
+    assert "quant.symmetric=true" in refused(model, "target=vllm", "quant=int4_asym")
+    with patch.object(accepts, "check_formats"), patch.object(accepts, "loading"):
+        assert "vLLM's logits" in failed_checks(built(model, "vllm", "quant=int4_asym").verify())
 
 
 def test_a_type_that_vllm_fails_on_is_refused(tmp_path):

@@ -11,15 +11,21 @@ from unittest.mock import patch
 from qpipe.errors import Refusal
 from qpipe.plan.walk import read_walk
 from qpipe.support.files import read_json, write_json
-from qpipe.targets._transformers.vllm_types import TYPES_FILE, VllmTypes
+from qpipe.targets._transformers.vllm_types import TYPES_FILE, WITHOUT_EXPERTS, VllmTypes
 from qpipe.targets.vllm import accepts, environment
-from tests.running import RTN, Build, failed_checks, shortcuts
+from tests.running import CALIBRATED, RTN, Build, failed_checks, shortcuts
 from tests.vllm_runs import loaded, warm_vllm
 from tests.zoo import write_tiny
 
-RECIPES = {"compressed_tensors": "int4_sym", "gptq": "int4_sym", "awq": "int4_asym", "tensorrt_llm": "fp8_dynamic"}
-CHANGES = {}  # to the tiny configs: what real ones have, and vLLM relies on
+RECIPES = {"compressed_tensors": "int4_sym", "gptq": "int4_sym", "awq": "int4_asym", "tensorrt_llm": "fp8"}
+CHANGES = {  # to the tiny configs: what real ones have, and vLLM relies on
+    "deepseek_v2": {"n_group": 1, "topk_group": 1},
+    f"granitemoehybrid{WITHOUT_EXPERTS}": {"num_local_experts": 0, "num_experts_per_tok": 0},
+    "llama4": {"text_config": {"attention_chunk_size": 8192, "floor_scale": 8192}},
+    "llama4_text": {"attention_chunk_size": 8192, "floor_scale": 8192},
+}
 NO_CHAT_MODELS = "bert|bart|bird|blender|data2vec|electra|marian|mvp|pegasus|prophet|former|trocr|whisper|xl[mn]|xmod"
+NEEDS_A_GPU = "no stand-in|'function' object is not subscriptable|ModuleNotFound|pin_memory|Triton|image processor"
 RUNS, LOADS = "runs", "loads"
 
 
@@ -29,16 +35,16 @@ def _short(error):
 
 
 def _loading(build):
-    """A model whose code imports a GPU package cannot be tried."""
+    """Nothing is known of a model whose code needs a GPU as it is built, or a processor that the tiny one lacks."""
     error = loaded(build.folder).get("error")
-    return None if str(error).startswith("ModuleNotFoundError") else _short(error) if error else LOADS
+    return None if re.search(NEEDS_A_GPU, str(error)) else _short(error) if error else LOADS
 
 
 def tried(model_type, name, folder):
     """RUNS, LOADS, the cause of a failure, or None if qpipe does not build it in that format."""
     source = folder / model_type
-    source.exists() or write_tiny(model_type, source, **CHANGES.get(model_type, {}))
-    words = (f"quant={RECIPES[name]}", RTN, "verify.samples=1", "verify.max_kl=9", "verify.images=0")
+    source.exists() or write_tiny(model_type.removesuffix(WITHOUT_EXPERTS), source, **CHANGES.get(model_type, {}))
+    words = (f"quant={RECIPES[name]}", RTN, *CALIBRATED, "verify.samples=1", "verify.max_kl=9", "verify.images=0")
     try:
         with patch.object(accepts, "check_model"):
             own = ("target=vllm", "target.device=a100") if name == "compressed_tensors" else (f"target={name}",)
@@ -51,8 +57,7 @@ def tried(model_type, name, folder):
         failed = failed_checks(build.verify())
     if "vLLM" not in failed:
         return "its logits are not transformers'" if failed else RUNS
-    print(model_type, "did not run:", failed["vLLM"], file=sys.stderr)
-    return _loading(build)
+    return _loading(build) if re.search(NEEDS_A_GPU, failed["vLLM"]) else _short(failed["vLLM"])
 
 
 def record(model_type, results):
@@ -80,4 +85,4 @@ def main(model_types):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or [own for own in read_walk().built if not re.search(NO_CHAT_MODELS, own)])
+    main(sys.argv[1:] or [own for own in read_walk().built | CHANGES if not re.search(NO_CHAT_MODELS, own)])

@@ -15,9 +15,9 @@ _SOME_GPUS = {"A100": 80, "H100": 90, "B200": 100}
 def in_vllm_by_type(name: str, info: ModelInfo) -> Loading:
     """`name` is the format's."""
     types = vllm_types()
-    if info.class_type in types.loads[name]:
+    if (kind := types.name_of(info)) in types.loads[name]:
         return Loading(True)
-    if cause := types.fails[name].get(str(info.class_type)):
+    if cause := types.fails[name].get(kind):
         return Loading(False, f"it fails on a tiny {info.class_type} in this format: {cause}")
     return Loading(None, f"{info.class_type} has not been tried in it")
 

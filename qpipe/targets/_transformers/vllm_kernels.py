@@ -143,6 +143,12 @@ def kernels_of(
 ) -> dict[str, list[str]] | Problem:
     """The labels of the layers, by kernel."""
     found: dict[str, dict[str, None]] = {}
+    if str(info.class_type).startswith("llama4") and not all(
+        getattr(own, "symmetric", True) for own in formats.values()
+    ):
+        return Problem(
+            "it reorders Llama 4's queries and keys, and not their zero points.", "set quant.symmetric=true."
+        )
     for share, fmt in shares(info, formats, ranks):
         kernel = kernel_for(share, fmt, is_w8a8 or fmt.input_rounding is not None, capability)
         if isinstance(kernel, Problem):

@@ -16,6 +16,7 @@ from qpipe.model.tensors import block_of
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json, read_json, write_json
 from qpipe.targets._transformers.tensor_files import Group, write_shards
+from qpipe.targets._transformers.vllm_config import with_implied_keys
 
 Pack = Callable[[Linear, Quantized], dict[str, Array]]
 
@@ -109,19 +110,9 @@ def _as_native_class(source: SourceModel) -> Json:
     return config | {"vocab_size": spec.vocab_size, "tie_word_embeddings": spec.tied}
 
 
-def _implied(config: Json) -> Json:
-    """Keys that the makers' configs have and vLLM reads. transformers has no use for them, and writes none."""
-    kind, routing = config["model_type"], {"topk_method": "noaux_tc", "scoring_func": "sigmoid"}
-    if kind == "lfm2":
-        return dict.fromkeys(("conv_dim", "block_dim"), config.get("hidden_size"))
-    if kind == "glm4_moe_lite":
-        return routing | {"first_k_dense_replace": (config.get("mlp_layer_types") or ["dense"]).count("dense")}
-    return routing if kind in ("deepseek_v3", "deepseek_v32", "glm_moe_dsa") else {}
-
-
 def _config(source: SourceModel) -> Json:
     config = _as_native_class(source) if source.info.spec else with_changes(source.config, source.described.changes)
     keeps_code = source.info.spec is None and source.described.runs_own_code
     config = {key: value for key, value in config.items() if key != "auto_map" or keeps_code}
     keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["torch_dtype"]
-    return _implied(config) | config | dict.fromkeys(keys, source.tensor_map.dtype)
+    return with_implied_keys(config) | dict.fromkeys(keys, source.tensor_map.dtype)

@@ -56,7 +56,8 @@ class TensorRtLlm(TransformersTarget):
             )
             return {_NAME: read, **others}
         is_taken = (quant.fp8 or quant.fp4 == "nvfp4") and quant.kv_cache != "int8"
-        refused = Loading(False, "of this layout it takes FP8 and NVFP4 only")
+        is_taken &= not (quant.fp8 and quant.dynamic and info.num_experts)
+        refused = Loading(False, "of this layout it takes NVFP4 and FP8 only, and FP8 experts with a scale a tensor")
         return {
             _NAME: Loading(False, "it has no class for this model") if info.class_type in ONLY_IN_VLLM else read,
             VLLM: in_vllm_by_type(self.layout_name, info) if is_taken else refused,

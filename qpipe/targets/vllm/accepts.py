@@ -27,7 +27,7 @@ def exact_context(info: ModelInfo) -> int:
 
 
 def has_stand_ins(info: ModelInfo) -> bool:
-    return info.class_type in vllm_types().runs
+    return vllm_types().name_of(info) in vllm_types().runs
 
 
 def check_model(info: ModelInfo, findings: Findings) -> None:

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import torch
 from vllm.model_executor.kernels.linear.scaled_mm import cutlass
 from vllm.model_executor.layers import linear
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.platforms import CpuArchEnum, PlatformEnum
 from vllm.platforms.cpu import CpuPlatform
@@ -64,5 +65,5 @@ def _with_quantization_on(capability: int | None, build: Callable[..., None]) ->
 
 
 def pretend(capability: int | None) -> None:
-    for kind in _LAYERS:
+    for kind in (*_LAYERS, FusedMoEConfig):
         kind.__init__ = _with_quantization_on(capability, kind.__init__)
