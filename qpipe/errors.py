@@ -10,7 +10,7 @@ DONE, FAILED, REFUSED, NOT_VERIFIED, INTERRUPTED = 0, 1, 2, 3, 130
 _OTHER_NAMES = {
     "cuda": "gpu",
     **dict.fromkeys(("f16", "fp16", "bf16", "f32", "fp32", "float16"), "none"),
-    **dict.fromkeys(("vllm", "tgi", "hf", "transformers", "llm-compressor"), "compressed_tensors"),
+    **dict.fromkeys(("tgi", "hf", "transformers", "llm-compressor"), "compressed_tensors"),
     **dict.fromkeys(("trt", "trtllm", "trt-llm", "nim"), "tensorrt_llm"),
     **dict.fromkeys(("ggml", "koboldcpp", "llamafile", "jan", "gpt4all"), "gguf"),
     **dict.fromkeys(("ov", "ovms", "genai", "npu"), "openvino"),

@@ -122,6 +122,10 @@ def qpipe(*words, status=0, env=None, **options):
     return done
 
 
+def path_without(program):
+    return os.pathsep.join(own for own in os.get_exec_path() if not Path(own, program).exists())
+
+
 def report_of(output):
     return json.loads((Path(output) / "report.json").read_text("utf-8"))
 

@@ -1,7 +1,5 @@
 """target=ollama, against an Ollama server that verify starts on the loopback address."""
 
-import os
-
 import pytest
 
 from qpipe.errors import Refusal
@@ -9,7 +7,8 @@ from qpipe.targets.ollama.accepts import ARCHITECTURES
 from tests.families import new_model, saved
 from tests.gguf_builds import file_of, keys_of
 from tests.models import edit_json
-from tests.running import RTN, Build, failed_checks, plan_of, refused
+from tests.running import RTN, Build, failed_checks, path_without, plan_of, refused
+from tests.test_gguf_families import CASES
 from tests.test_gguf_surveyed import CASES as SURVEYED
 from tests.zoo import write_tiny
 
@@ -18,12 +17,11 @@ SYSTEM = (
 )
 TURNS = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}<|turn|>assistant\n"
 NO_SYSTEM = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
-GEMMA3 = {"head_dim": 32, "query_pre_attn_scalar": 32, "num_hidden_layers": 6}
-MAPPED = {
-    **{name: {} for name in ("bloom", "falcon", "gemma2", "gpt_bigcode", "gpt_neox", "mixtral", "phi3", "qwen2")},
-    **{"gpt2": {"scale_attn_by_inverse_layer_idx": False}, "gemma3_text": GEMMA3},
-    **{name: {} for name in ("qwen3", "qwen3_moe", "starcoder2")},
-}
+MAPPED = (
+    *("bloom", "falcon", "gemma2", "gpt2", "gpt_bigcode", "gpt_neox", "mixtral", "phi3", "qwen2"),
+    *("qwen3", "qwen3_moe", "starcoder2"),
+)
+GEMMA3 = {"query_pre_attn_scalar": 32, "num_hidden_layers": 6, "sliding_window_pattern": 6, "sliding_window": 128}
 UNMAPPED = (
     *("deepseek_v3", "falcon_h1", "glm4", "granite", "granitemoehybrid", "lfm2", "lfm2_moe", "minimax_m2", "olmo2"),
     *("qwen2_5_vl", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "smollm3"),
@@ -72,12 +70,13 @@ def test_a_wrong_modelfile_or_other_weights_fail(model, tiny):
 
 
 def test_every_listed_architecture_runs(tmp_path):
-    sources = [saved(new_model(case, **changes), tmp_path / case) for case, changes in MAPPED.items()]
+    sources = [saved(new_model(case, **CASES[case][1]), tmp_path / case) for case in MAPPED]
+    sources.append(saved(new_model("gemma3_text", **GEMMA3), tmp_path / "gemma3"))
     found, failed = {"llama"}, {}
     for source in [*sources, *(surveyed(case, tmp_path) for case in UNMAPPED)]:
         build = Build(source, *WORDS, f"model.text_only={source.name.endswith('_vl')}")
         failed |= {source.name: own} if (own := failed_checks(build.verify())) else {}
-        found.add(keys_of(file_of(build))["general.architecture"])
+        found.add(keys_of(file_of(build))["general.architecture"][0])
     assert failed == {} and found == ARCHITECTURES
 
 
@@ -100,6 +99,6 @@ def test_a_template_that_moves_messages_is_refused_before_the_solve(model):
 
 
 def test_without_ollama_the_plan_says_so(tiny, monkeypatch):
-    monkeypatch.setenv("PATH", os.pathsep.join(own for own in os.get_exec_path() if "ollama" not in own))
+    monkeypatch.setenv("PATH", path_without("ollama"))
     assert "qpipe setup ollama" in refused(tiny, *WORDS)
     assert any("qpipe setup ollama" in note for note in plan_of(tiny, *WORDS, "until=export").notes)

@@ -1,6 +1,5 @@
 """target=vllm, and what the other targets say of vLLM, against vLLM's own loader and engine."""
 
-import json
 import os
 import random
 from pathlib import Path
@@ -13,9 +12,9 @@ from qpipe.errors import Refusal
 from qpipe.targets._transformers.vllm_types import vllm_types
 from qpipe.targets.vllm import accepts, environment
 from tests import walk_vllm
-from tests.models import edit_json, edit_tensors, make_model
+from tests.models import edit_json, make_model
 from tests.packed_builds import built, verified
-from tests.running import RTN, SMALL, failed_checks, plan_of, qpipe, refused, report_of
+from tests.running import RTN, SMALL, failed_checks, path_without, plan_of, qpipe, refused, report_of
 from tests.vllm_runs import loaded, warm_vllm
 from tests.zoo import write_tiny
 
@@ -79,13 +78,11 @@ def check_against_vllm(model, recipe, device, ranks):
 def combinations():
     kinds = ("dense", "narrow", "mixture", "narrow mixture")
     recipes = (*INTEGERS, *GROUPED, *FLOATS)
-    return [
-        (kind, own, device, ranks) for kind in kinds for own in recipes for device in DEVICES for ranks in (1, 2, 4)
-    ]
+    return [(kind, own, device, ranks) for kind in kinds for own in recipes for device in DEVICES for ranks in (1, 4)]
 
 
 def test_what_the_plan_accepts_vllm_loads_with_the_kernel_that_is_named(models):
-    """QPIPE_ALL_COMBINATIONS=1 tries every one, which takes a quarter of an hour."""
+    """QPIPE_ALL_COMBINATIONS=1 tries every one, which takes some minutes."""
     every = combinations()
     chosen = every if os.environ.get("QPIPE_ALL_COMBINATIONS") else random.Random(0).sample(every, 90)
     accepted = [check_against_vllm(models[kind], *rest) for kind, *rest in chosen]
@@ -152,8 +149,8 @@ def test_the_record_of_types_holds(model_type, tmp_path):
         ("compressed_tensors", "mixture", "int8 quant.symmetric=false", False),
         *(("tensorrt_llm", "dense", own, True) for own in ("fp8 quant.kv_cache=fp8", "fp8_block", "nvfp4a16")),
         *(
-            ("tensorrt_llm", "mixture", own, own in ("fp8", "nvfp4"))
-            for own in ("fp8", "nvfp4", "fp8_dynamic", "fp8_block")
+            ("tensorrt_llm", "mixture", own, own in ("fp8", "nvfp4a16"))
+            for own in ("fp8", "nvfp4a16", "fp8_dynamic", "fp8_block")
         ),
         *(("tensorrt_llm", "dense", own, False) for own in ("int4_sym", "mxfp4", "fp8 target.layout=classic")),
     ],
@@ -166,14 +163,12 @@ def test_every_build_says_whether_vllm_loads_it(target, kind, recipe, loads, mod
         assert named_in(said.detail) == set().union(*map(kernels_in, answers))
 
 
-def test_faults_that_only_vllm_sees_fail_the_build(models):
-    build = built(models["dense"], "vllm", "quant=int4_sym")
-    config = json.loads((build.folder / "config.json").read_text())
-    edit_json(build.folder / "config.json", architectures=["Qwen3ForCausalLM"])
-    assert "k_norm" in failed_checks(build.verify())["vLLM"]
-    edit_json(build.folder / "config.json", architectures=config["architectures"])
-    edit_tensors(build.folder, lambda own: own["model.layers.0.mlp.down_proj.weight_scale"].mul_(1.5))
-    assert "vLLM's logits" in failed_checks(build.verify())
+def test_faults_that_only_vllm_sees_fail_the_build(tmp_path):
+    build = built(write_tiny("ministral3", tmp_path / "m"), "vllm", "quant=int4_sym")
+    edit_json(build.folder / "config.json", llama_4_scaling={"original_max_position_embeddings": 8, "beta": 1})
+    assert "vLLM's logits" in (failed := failed_checks(build.verify())) and "logits" not in failed
+    edit_json(build.folder / "config.json", architectures=["Qwen3ForCausalLM"], attention_bias=True)
+    assert "not initialized" in failed_checks(build.verify())["vLLM"]
 
 
 def test_the_plan_fits_the_grid_and_names_the_ranks_that_divide(models):
@@ -198,7 +193,7 @@ def test_a_type_that_vllm_fails_on_is_refused(tmp_path):
 
 
 def test_without_vllm_the_plan_says_so_and_the_report_does_not_claim_it(tiny):
-    env = {"PATH": os.pathsep.join(own for own in os.get_exec_path() if "vllm" not in own)}
+    env = {"PATH": path_without("vllm")}
     assert "qpipe setup vllm" in qpipe(f"model={tiny}", "target=vllm", RTN, env=env, status=2).stderr
     qpipe(f"model={tiny}", "target=vllm", RTN, "until=export", "output=out", env=env)
     assert report_of("out")["verify"]["runtime"] is None

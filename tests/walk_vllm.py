@@ -25,7 +25,7 @@ CHANGES = {  # to the tiny configs: what real ones have, and vLLM relies on
     "llama4_text": {"attention_chunk_size": 8192, "floor_scale": 8192},
 }
 NO_CHAT_MODELS = "bert|bart|bird|blender|data2vec|electra|marian|mvp|pegasus|prophet|former|trocr|whisper|xl[mn]|xmod"
-NEEDS_A_GPU = "no stand-in|'function' object is not subscriptable|ModuleNotFound|pin_memory|Triton|image processor"
+NEEDS_A_GPU = "no stand-in|CPU_MLA|'function' object is not subscriptable|ModuleNotFound|pin_memory|Triton|image proc"
 RUNS, LOADS = "runs", "loads"
 
 

@@ -24,6 +24,8 @@ def in_vllm_by_type(name: str, info: ModelInfo) -> Loading:
 
 def in_vllm(name: str, info: ModelInfo, formats: dict[str, Format], is_w8a8: bool, device: str) -> Loading:
     """On a CPU, or on each of some GPUs."""
+    if name != "compressed_tensors" and str(info.class_type).startswith("llama4"):
+        return Loading(False, "it would not reorder Llama 4's queries and keys in this format")
     devices = {"a CPU": CPU} if device == "cpu" else _SOME_GPUS
     found = {label: kernels_of(info, formats, is_w8a8, own) for label, own in devices.items()}
     if refusing := {label: own for label, own in found.items() if isinstance(own, Problem)}:

@@ -36,13 +36,14 @@ def largest_group(info: ModelInfo, ranks: int) -> int | None:
     return next((size for size in GROUPS if layers and common % size == 0), None)
 
 
-def shares(info: ModelInfo, formats: dict[str, Format], ranks: int) -> Iterator[tuple[Share, Format]]:
-    """Each kind once."""
+def shares(info: ModelInfo, formats: dict[str, Format], ranks: int, kv_ranks: int) -> Iterator[tuple[Share, Format]]:
+    """Each kind once. Keys and values are split among `kv_ranks` only, and the others hold copies."""
     found = {}
     for joined in (own for own in info.groups.values() if own[0].name in formats and own[0].expert in (None, 0)):
         first = joined[0]
         by_outputs, by_inputs = (1, ranks) if splits_inputs(info, first) else (ranks, 1)
-        outputs = tuple(own.shape[0] // by_outputs for own in joined)
+        parts = (by_outputs, kv_ranks, kv_ranks) if len(joined) == 3 else (by_outputs,) * len(joined)
+        outputs = tuple(own.shape[0] // count for own, count in zip(joined, parts, strict=True))
         share = Share(first.label, outputs, first.shape[1] // by_inputs, first.expert is not None, info.hidden_size)
         found[share, formats[first.name]] = None
     return iter(found)
@@ -116,7 +117,7 @@ def _fp8(share: Share, fmt: Fp8Format, capability: int) -> str:
         is_grouped = HOPPER <= capability < 110 and fmt.scope != "block"
         return "Marlin" if capability < FIRST_WITH_FP8 else "CUTLASS" if is_grouped else "Triton"
     if capability < FIRST_WITH_FP8:
-        return "Humming" if fmt.scope == "block" else "Marlin"
+        return "Humming"
     return "Marlin" if fmt.scope == "block" and capability < HOPPER else "CUTLASS"
 
 
@@ -139,7 +140,7 @@ def _on_cpu(share: Share, fmt: Format, rounds_inputs: bool) -> str | Problem:
 
 
 def kernels_of(
-    info: ModelInfo, formats: dict[str, Format], is_w8a8: bool, capability: int, ranks: int = 1
+    info: ModelInfo, formats: dict[str, Format], is_w8a8: bool, capability: int, ranks: int = 1, kv_ranks: int = 1
 ) -> dict[str, list[str]] | Problem:
     """The labels of the layers, by kernel."""
     found: dict[str, dict[str, None]] = {}
@@ -149,7 +150,7 @@ def kernels_of(
         return Problem(
             "it reorders Llama 4's queries and keys, and not their zero points.", "set quant.symmetric=true."
         )
-    for share, fmt in shares(info, formats, ranks):
+    for share, fmt in shares(info, formats, ranks, kv_ranks):
         kernel = kernel_for(share, fmt, is_w8a8 or fmt.input_rounding is not None, capability)
         if isinstance(kernel, Problem):
             return kernel

@@ -7,9 +7,11 @@ from pathlib import Path
 
 from qpipe.errors import Findings
 from qpipe.formats import Format
+from qpipe.formats.integer import as_integers
 from qpipe.solver.store import QuantizedModel
 from qpipe.targets._transformers import accepts
 from qpipe.targets._transformers.outside import Loader, gptqmodel_obstacle
+from qpipe.targets._transformers.runtimes import VLLM
 from qpipe.targets._transformers.target import TransformersLayout, TransformersTarget
 from qpipe.targets.base import Loading, Request, check_device
 
@@ -45,8 +47,9 @@ class Awq(TransformersTarget):
             self.loader.note(info, formats, request.settings, findings)
 
     def runtimes(self, request: Request) -> dict[str, Loading]:
-        stored = {name: accepts.with_zero_points(fmt) for name, fmt in (request.formats or {}).items()}
-        return super().runtimes(replace(request, formats=stored))
+        """vLLM gives AWQ's zero points the kernels of symmetric weights."""
+        symmetric = {name: replace(as_integers(fmt), symmetric=True) for name, fmt in (request.formats or {}).items()}
+        return super().runtimes(request) | {VLLM: super().runtimes(replace(request, formats=dict(symmetric)))[VLLM]}
 
     def export(self, model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
         from qpipe.targets.awq.writer import write_build

@@ -32,10 +32,12 @@ def _gap(info: ModelInfo, blueprint: Blueprint) -> str | None:
     architecture, names = blueprint.architecture, {own.name for own in blueprint.entries} | set(blueprint.tensors)
     queries = next((own for own in info.linears if own.role == "query"), None)
     has_odd_bias = "blk.0.attn_q.bias" in names and queries is not None and queries.shape[0] != info.hidden_size
+    is_five_to_one = all(bool(window) == (at % 6 < 5) for at, window in enumerate(info.mixing.windows))
     gaps = {
         "biased queries of another width than the model's": architecture == "llama" and has_odd_bias,
         "longrope": architecture == "llama" and "rope_factors_long.weight" in names,
         "sliding windows": architecture == "olmo2" and any(info.mixing.windows),
+        "other layers than five sliding to one full": architecture == "gemma3" and not is_five_to_one,
         "queries of full rank": architecture == "deepseek2" and "blk.0.attn_q.weight" in names,
         "a tied head": architecture == "deepseek2" and info.tied,
         "Mistral 4's scaling of queries": info.family == "mistral4",

@@ -40,7 +40,8 @@ def added_start(tokenizer: Any) -> str:
 
 def rendered(tokenizer: Any, chat: Chat, today: str = TODAY) -> str | None:
     """Less that BOS. None if the template rejects the chat."""
-    options = {"tokenize": False, "add_generation_prompt": True, "strftime_now": lambda _: today}
+    template = re.sub(r"strftime_now\([^()]*\)", repr(today), tokenizer.get_chat_template())
+    options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
     try:
         return tokenizer.apply_chat_template(chat, **options).removeprefix(added_start(tokenizer))
     except Exception:  # a template is code, and can raise anything

@@ -10,7 +10,7 @@ from qpipe.evaluate.scores import log_probabilities
 from qpipe.support.files import Json
 from qpipe.targets.gguf.layout import exact_context
 from qpipe.targets.ollama import server as ollama
-from qpipe.targets.ollama.template import added_start, chat_of, rendered, turns_of
+from qpipe.targets.ollama.template import TODAY, added_start, chat_of, rendered, turns_of
 from qpipe.targets.trial import SAMPLE_TOKENS, Check, Outcome, Trial, failing_as
 
 MAX_MISS = 0.15  # nats. Ollama's kernels round activations to 8 bits and the cache to 16
@@ -73,6 +73,8 @@ def _prompts(server: ollama.Server, tokenizer: Any, asked: Json, notes: list[str
 
     if "tools" in str(tokenizer.chat_template):
         notes.append("the Modelfile's template has plain chats only: no tools, and no switch for reasoning.")
+    if TODAY in turns.start:
+        notes.append("Ollama writes today's date into the prompt as YYYY-MM-DD, whatever form the chat template has.")
     if not turns.around_system:
         notes.append("the chat template takes no system message, so in Ollama one starts the user's first turn.")
     elif not is_same(_WITH_SYSTEM[1]):

@@ -49,7 +49,7 @@ class Vllm(CompressedTensors):
         self.check_layout(request, findings)
         accepts.check_setup(request.settings, findings)
         if request.info and request.formats:
-            accepts.check_formats(request.info, request.formats, request, findings)
+            accepts.check_formats(request.info, request, findings)
 
     def runtimes(self, request: Request) -> dict[str, Loading]:
         return super().runtimes(request) | {VLLM: accepts.loading(request)}

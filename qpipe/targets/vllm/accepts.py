@@ -2,7 +2,6 @@
 
 from qpipe.config.schema import QuantSettings, Settings
 from qpipe.errors import Findings, Problem, some_of
-from qpipe.formats import Format
 from qpipe.model.info import FLOAT_ROLES, ModelInfo
 from qpipe.support.files import read_json
 from qpipe.targets import gpus
@@ -33,7 +32,7 @@ def has_stand_ins(info: ModelInfo) -> bool:
 def check_model(info: ModelInfo, findings: Findings) -> None:
     if info.class_type and not (found := in_vllm_by_type("compressed_tensors", info)).loads:
         cause = f"vLLM {vllm_types().vllm} is not known to serve this model: {found.detail}."
-        findings.refuse(cause, "set target=compressed_tensors, which writes the same files and does not try vLLM.")
+        findings.refuse(cause, "set target=compressed_tensors for the same files, not tried in vLLM.")
     elif (length := exact_context(info)) < info.max_positions:
         findings.note(
             f"vLLM's sliding window is one token wider than transformers', so verify stops at {length} tokens."
@@ -79,13 +78,20 @@ def _uneven(info: ModelInfo, heads: dict[str, int], ranks: int) -> str | None:
     return next((f"the {own.shape[1]} inputs of {own.label}" for own in split if own.shape[1] % ranks), None)
 
 
-def check_formats(info: ModelInfo, formats: dict[str, Format], request: Request, findings: Findings) -> None:
+def _kernels(request: Request, capability: int) -> dict[str, list[str]] | Problem:
+    assert request.info and request.formats
+    ranks, is_w8a8 = request.settings.target.tp, bool(request.settings.quant.activation_bits)
+    kv_ranks = min(ranks, _heads(request).get("KV heads", ranks))
+    return kernels_of(request.info, request.formats, is_w8a8, capability, ranks, kv_ranks)
+
+
+def check_formats(info: ModelInfo, request: Request, findings: Findings) -> None:
     quant, target, heads = request.settings.quant, request.settings.target, _heads(request)
     if what := _uneven(info, heads, target.tp):
         fitting = (str(own) for own in range(1, heads.get("heads", 8) + 1) if not _uneven(info, heads, own))
         findings.refuse(f"target.tp={target.tp} does not divide {what}.", f"set it to one of: {', '.join(fitting)}.")
     elif (capability := capability_of(target.device)) is not None:
-        found = kernels_of(info, formats, bool(quant.activation_bits), capability, target.tp)
+        found = _kernels(request, capability)
         if isinstance(found, Problem):
             findings.refuse(f"vLLM cannot serve quant={quant.name} on {target.device}: {found.cause}", found.fix)
         elif capability == CPU and quant.has_budget:
@@ -107,11 +113,8 @@ def _note_inputs(
 
 def loading(request: Request) -> Loading:
     """Of a request that was accepted."""
-    target, capability = request.settings.target, capability_of(request.settings.target.device)
-    assert request.info and request.formats and capability is not None
-    found = kernels_of(
-        request.info, request.formats, bool(request.settings.quant.activation_bits), capability, target.tp
-    )
+    target = request.settings.target
+    found = _kernels(request, capability_of(target.device) or CPU)
     assert isinstance(found, dict)
     named = (kernel + f" for {some_of(labels, 3)}" * (len(found) > 1) for kernel, labels in found.items())
     return Loading(True, f"on {target.device}{f' x {target.tp}' * (target.tp > 1)}: {'; '.join(named)}")

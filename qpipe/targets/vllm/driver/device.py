@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
+from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from humming.device import current_device
 from vllm.model_executor.kernels.linear.scaled_mm import cutlass
 from vllm.model_executor.layers import linear
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
@@ -65,5 +67,6 @@ def _with_quantization_on(capability: int | None, build: Callable[..., None]) ->
 
 
 def pretend(capability: int | None) -> None:
+    current_device._value = SimpleNamespace(sm_version=capability, is_ppu=False)  # Humming would ask the driver
     for kind in (*_LAYERS, FusedMoEConfig):
         kind.__init__ = _with_quantization_on(capability, kind.__init__)

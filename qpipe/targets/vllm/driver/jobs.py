@@ -11,17 +11,24 @@ from vllm import LLM, EngineArgs, SamplingParams
 from vllm.model_executor.model_loader import DefaultModelLoader
 
 Json = dict[str, Any]
-_OPTIONAL = ("w13_bias", "w2_bias", "w13_input_global_scale", "w2_input_global_scale")
+
+
+def _is_optional(model: Any, name: str) -> bool:
+    """vLLM makes room for experts' biases, and for NVFP4's input scales where the inputs stay float."""
+    owner, _, last = name.rpartition(".")
+    method = getattr(model.get_submodule(owner), "quant_method", None)
+    is_unused = "input" in last and (getattr(method, "use_a16", False) or model.get_parameter(name).isnan().all())
+    return is_unused or last in ("w13_bias", "w2_bias")
 
 
 def look_for_missing_tensors() -> None:
-    """vLLM does not in a quantized build, and leaves them unset. Some that it makes room for are never stored."""
+    """vLLM does not in a quantized build, and leaves them unset."""
     check = DefaultModelLoader.track_weights_loading
 
     def track(loader: Any, model: Any, loaded: set[str] | None, *others: Any, **named: Any) -> None:
         every = dict(model.named_parameters(remove_duplicate=False))
         filled = {id(every[name]) for name in loaded or () if name in every}  # one can have several names
-        known = {name for name, own in every.items() if id(own) in filled or name.endswith(_OPTIONAL)}
+        known = {name for name, own in every.items() if id(own) in filled or _is_optional(model, name)}
         check(loader, model, loaded and loaded | known, *others, **named)
 
     DefaultModelLoader.track_weights_loading = track

@@ -125,7 +125,7 @@ def _prepare(model: Any) -> None:
     """In place of each kernel's repacking."""
     for layer in model.modules():
         if isinstance(layer, LinearBase | RoutedExperts | VocabParallelEmbedding):
-            method = layer.quant_method
+            method, layer._input_quant_key = layer.quant_method, None  # else the step before would round its inputs
             method.process_weights_after_loading = method.get_fused_moe_quant_config = lambda _: None
             method.apply = partial(_experts if isinstance(layer, RoutedExperts) else _linear, _schemes(layer))
 

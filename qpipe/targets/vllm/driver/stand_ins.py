@@ -34,9 +34,9 @@ def install() -> None:
     os.environ |= {"VLLM_TARGET_DEVICE": "cpu", "VLLM_CPU_CI_ENV": "1", "TORCHDYNAMO_DISABLE": "1"}
     for feature in ("amx_tile", "avx512", "avx512_bf16"):  # so that every machine takes the same paths
         setattr(torch.cpu, f"_is_{feature}_supported", lambda: False)
-    if spec := importlib.util.find_spec("humming"):  # vLLM reads its enums to choose a kernel; the rest needs Triton
-        sys.modules["humming"] = importlib.util.module_from_spec(spec)
-        sys.modules["humming.ops"] = Mock()
+    spec = importlib.util.find_spec("humming")  # vLLM asks its schemas as it chooses a kernel; the rest needs Triton
+    assert spec
+    sys.modules["humming"], sys.modules["humming.ops"] = importlib.util.module_from_spec(spec), Mock()
     sys.modules["torchvision._meta_registrations"] = Mock()  # of compiled operators, which need CUDA's torch
     gc.disable()
     _as_plain_cpu()
@@ -74,9 +74,9 @@ def _as_plain_cpu() -> None:
 def _attention_backend(choose: Callable[..., str], chosen: Any, attn_selector_config: Any, **named: Any) -> str:
     """A CPU has none for sparse attention, whose layers can still be loaded."""
     if attn_selector_config.use_sparse:
-        from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend
+        from vllm.v1.attention.backends.mla.cpu_mla import CPUMLABackend, CPUMLAImpl
 
-        CPUMLABackend.is_sparse, CPUMLABackend.get_builder_cls = lambda: True, _lacking("sparse attention")
+        CPUMLAImpl.is_sparse, CPUMLABackend.get_builder_cls = True, _lacking("sparse attention")
     return choose(chosen, attn_selector_config._replace(use_sparse=False), **named)
 
 
