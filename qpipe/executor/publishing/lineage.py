@@ -52,7 +52,7 @@ def lineage_of(report: Json, changes: dict[str, Any], notes: list[str]) -> Linea
             files[f"BASE_MODEL_{name}" if name in files else name] = path
     if "license" not in fields:
         notes.append("the source's card states no licence, so neither does this one.")
-    front: Json = {key: own[0] if len(own) == 1 else own for key in _LICENCE_KEYS if (own := fields.get(key))}
+    front: Json = {key: said[0] if len(said) == 1 else said for key in _LICENCE_KEYS if (said := fields.get(key))}
     front |= {"language": fields["language"]} if "language" in fields else {}
     if on_hub := next((part for part in parts if part.repository), None):
         front |= {

@@ -38,7 +38,7 @@ def largest_group(info: ModelInfo, ranks: int) -> int | None:
 
 def shares(info: ModelInfo, formats: dict[str, Format], ranks: int, kv_ranks: int) -> Iterator[tuple[Share, Format]]:
     """Each kind once. Keys and values are split among `kv_ranks` only, and the others hold copies."""
-    found = {}
+    found = dict[tuple[Share, Format], None]()
     for joined in (own for own in info.groups.values() if own[0].name in formats and own[0].expert in (None, 0)):
         first = joined[0]
         by_outputs, by_inputs = (1, ranks) if splits_inputs(info, first) else (ranks, 1)
@@ -134,8 +134,8 @@ def _on_cpu(share: Share, fmt: Format, rounds_inputs: bool) -> str | Problem:
     if (is_int4 or share.is_expert) and (share.inputs % 32 or sum(share.outputs) % 32):
         cause = f"on a CPU it needs 32n inputs and outputs, unlike a rank's share of {share.label}."
         return Problem(cause, "use quant=w8a8_dynamic, or lower target.tp.")
-    if share.is_expert and is_int4 and not (getattr(fmt, "symmetric", True) and getattr(fmt, "group_size", 0) > 0):
-        return Problem("on a CPU it takes 4-bit experts in symmetric groups only.", "use quant=int4_sym.")
+    if share.is_expert and is_int4 and not (getattr(fmt, "symmetric", True) and getattr(fmt, "group_size", 0) > 32):
+        return Problem("on a CPU it takes 4-bit experts in symmetric groups of 64 or 128.", "use quant=w8a8_dynamic.")
     return "AMX" if share.is_expert else "WNA16" if is_int4 else "oneDNN"
 
 

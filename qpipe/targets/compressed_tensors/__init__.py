@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import ClassVar
 
 from qpipe.errors import Findings
 from qpipe.model import survey
@@ -10,7 +11,7 @@ from qpipe.solver.store import QuantizedModel
 from qpipe.targets._transformers import accepts
 from qpipe.targets._transformers.outside import WIDENED_UP_TO, Form, Loader
 from qpipe.targets._transformers.target import TransformersLayout, TransformersTarget
-from qpipe.targets.base import Request, check_device
+from qpipe.targets.base import Layout, Request, check_device
 
 
 def _obstacle(info: ModelInfo, form: Form) -> str | None:
@@ -45,7 +46,7 @@ class CompressedTensorsLayout(TransformersLayout):
 
 
 class CompressedTensors(TransformersTarget):
-    layout = CompressedTensorsLayout()
+    layout: ClassVar[Layout] = CompressedTensorsLayout()
     layout_name = "compressed_tensors"
     loader = _LOADER
 

@@ -21,7 +21,7 @@ from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Runner, Trial
 class Gguf(Target):
     layout = accepts.GgufLayout()
     libraries = ("gguf",)
-    keys = ("split_size", "save_imatrix", "float_vision")
+    keys: ClassVar[tuple[str, ...]] = ("split_size", "save_imatrix", "float_vision")
     names_origin = True
     methods: ClassVar = {"imatrix": f"{__name__}.imatrix_method"}
 

@@ -47,7 +47,7 @@ def with_ollama(outcome: Outcome, trial: Trial) -> Outcome:
 
 def _choices(server: ollama.Server, trial: Trial, asked: Json) -> Check:
     """The likeliest tokens after some starts of the first sample. Ollama names them by their text alone."""
-    tokenizer, sample, misses = trial.tokenizer, trial.tokens[0].tolist(), []
+    tokenizer, sample, misses = trial.tokenizer, trial.tokens[0].tolist(), list[float]()
     for length in range(len(sample) - 1, 1, -1):
         text = tokenizer.decode(sample[:length], skip_special_tokens=True, clean_up_tokenization_spaces=False)
         if len(misses) == _PLACES * _LIKELIEST or tokenizer(text).input_ids != sample[:length]:

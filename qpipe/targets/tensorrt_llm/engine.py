@@ -14,7 +14,7 @@ from qpipe.config.schema import BenchmarkSettings
 from qpipe.support.files import Json, read_json
 from qpipe.support.gpu import Gpu, find_gpu
 from qpipe.targets import timings
-from qpipe.targets.tensorrt_llm.accepts import FIRST_WITH_FP8
+from qpipe.targets.gpus import FIRST_WITH_FP8
 from qpipe.targets.tensorrt_llm.classes import ONLY_IN_VLLM
 
 TOKENIZER = "tokenizer"  # a classic build's folder for it

@@ -55,7 +55,7 @@ def _as_plain_cpu() -> None:
     CpuPlatform.get_cpu_architecture = classmethod(lambda _: CpuArchEnum.OTHER)
     CpuPlatform.supported_dtypes = [torch.bfloat16, torch.float16, torch.float32]
     CpuPlatform.get_attn_backend_cls = partial(_attention_backend, CpuPlatform.get_attn_backend_cls)
-    torch.ops._C.init_cpu_memory_env = _nothing
+    vars(torch.ops._C)["init_cpu_memory_env"] = _nothing
 
     import vllm.v1.worker.cpu_worker  # noqa: F401  (it has vLLM's own stubs for the accelerator's calls)
     from vllm import LLM
