@@ -189,7 +189,7 @@ def test_llama_4_with_zero_points_is_refused_as_vllm_would_compute_it_wrongly(tm
 
 
 def test_a_type_that_vllm_fails_on_is_refused(tmp_path):
-    assert "target=compressed_tensors" in refused(write_tiny("xglm", tmp_path / "m"), "target=vllm")
+    assert "fails on a tiny xglm" in refused(write_tiny("xglm", tmp_path / "m"), "target=vllm")
 
 
 def test_without_vllm_the_plan_says_so_and_the_report_does_not_claim_it(tiny):
@@ -205,7 +205,7 @@ def test_the_command_shows_the_runtimes_in_the_plan_the_page_and_the_card(models
     assert report["verify"]["status"] == "emulated" and report["benchmark"]["modes"] == {}
     assert "vLLM, rank 2 of 2" in [own["name"] for own in report["verify"]["fidelity"]["checks"]]
     for text in (shown, Path("out/report.html").read_text(), Path("out/README.md").read_text()):
-        assert "yes (on h100 x 2: Machete" in text
+        assert "yes (for h100 x 2: Machete" in text
 
 
 def test_a_vllm_with_a_device_is_timed(models):

@@ -30,7 +30,7 @@ def fp8_formats(info: ModelInfo, linears: list[Linear], quant: QuantSettings, fi
     if sets and len(unfit) == sum(map(len, sets)):
         findings.refuse(f"no layer's widths fill tiles of {TILE} x {TILE}: {labels}.", "use quant=fp8_dynamic.")
     elif unfit:
-        findings.note(f"get a scale a row, as their widths do not fill tiles of {TILE} x {TILE}: {labels}.")
+        findings.note(f"some layers get a scale a row, as their widths do not fill tiles of {TILE} x {TILE}: {labels}.")
     return formats | {own.name: Fp8Format("block") for joined in sets if _fills_tiles(joined) for own in joined}
 
 

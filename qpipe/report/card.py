@@ -12,6 +12,7 @@ from qpipe.support.files import Json
 from qpipe.support.hashing import digest
 
 _SEAL = "<!-- written by qpipe, card format 1: {} -->\n"
+_CAVEATS = ("WARNING", "the vision part", "the build ran", "vLLM ran", "vLLM loaded")
 _NOT_THE_RECIPE = ("output", "until", "threads", "max_memory", "remote", "benchmark")
 
 
@@ -53,6 +54,10 @@ def results_of(report: Json) -> dict[str, Any]:
     }
 
 
+def caveats_of(report: Json) -> list[str]:
+    return [f"- {plain(note)}" for note in report["notes"] if note.startswith(_CAVEATS)]
+
+
 def runtimes_table(report: Json) -> list[str]:
     return [table(("Runtime", "Loads it"), runtime_rows(report["runtimes"]))] if report.get("runtimes") else []
 
@@ -84,7 +89,7 @@ def model_card(report: Json) -> str:
         "## Results",
         table(("Measure", "Value"), results_of(report)),
         *runtimes_table(report),
-        *(f"- {plain(note)}" for note in report["notes"] if note.startswith(("WARNING", "the vision part"))),
+        *caveats_of(report),
         "## Making it again",
         *([code_block(report["command"], "sh")] if report.get("command") else []),
         "`qpipe reproduce` on this folder rebuilds it from report.json and compares every byte.",

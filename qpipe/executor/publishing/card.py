@@ -11,7 +11,7 @@ from qpipe.config.overrides import command_of, flattened
 from qpipe.executor.publishing.builds import Build
 from qpipe.executor.publishing.lineage import Lineage
 from qpipe.executor.publishing.privacy import PLACEHOLDERS, public_report
-from qpipe.report.card import code_block, plain, results_of, runtimes_table, sealed, table
+from qpipe.report.card import caveats_of, code_block, plain, results_of, runtimes_table, sealed, table
 from qpipe.report.summary import calibrated_on, number
 from qpipe.support import units
 from qpipe.support.files import Json
@@ -41,12 +41,13 @@ def _making(report: Json, lineage: Lineage) -> list[str]:
     inputs = {"Method": report["method"]}
     if calibration.get("tokens"):
         inputs["Calibration"] = f"{calibrated_on(calibration)} of {report['settings']['calib']['source']}"
-        inputs |= {f"SHA-256 of its file {at}": own["sha256"] for at, own in enumerate(calibration["files"], 1)}
+        files = [] if report["settings"]["calib"]["source"] == "default" else calibration["files"]
+        inputs |= {f"SHA-256 of its file {at}": own["sha256"] for at, own in enumerate(files, 1)}
     versions = ", ".join(f"{name} {own}" for name, own in {"qpipe": made["qpipe"], **made["libraries"]}.items())
     local = [own for own in PLACEHOLDERS.values() if f"={own}" in command]
     return [
         code_block(command, "sh"),
-        *([f"These stand for the publisher's own files: {plain(', '.join(local))}."] if local else []),
+        *([f"In place of {plain(' and '.join(local))}, the publisher had files of their own."] if local else []),
         *(["It was read by a mapping of the publisher's own."] if report.get("mapping") else []),
         table(("Input", "Value"), inputs | {"Built with": versions, "Built on": made.get("gpu") or made["cpu"]}),
     ]
@@ -101,7 +102,7 @@ def repository_card(repository: str, builds: list[Build], lineage: Lineage) -> s
             code_block(usage.code, usage.language),
             table(("Measure", "Value"), results_of(report)),
             *runtimes_table(report),
-            *(f"- {plain(note)}" for note in report["notes"] if note.startswith(("WARNING", "the vision part"))),
+            *caveats_of(report),
             "This makes the same weights again, with the same versions on the same type of processor:",
             *_making(report, lineage),
         ]

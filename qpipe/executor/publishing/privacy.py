@@ -40,7 +40,9 @@ def public_report(report: Json) -> Json:
         own["settings"][group][name] = PLACEHOLDERS[key]
         own["notes"] = [note.replace(path, PLACEHOLDERS[key]) for note in own["notes"]]
     if "text" in own["verify"]:
-        own["verify"]["text"]["source"] = own["settings"]["verify"]["source"]
+        own["verify"]["text"]["source"] = re.sub(
+            "^default$", "qpipe's scoring text", own["settings"]["verify"]["source"]
+        )
     return own
 
 

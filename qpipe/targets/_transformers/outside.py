@@ -107,7 +107,7 @@ class Loader:
         reason = self.why_unused(info, form)
         if self.obstacle(info, form):
             findings.note(
-                f"WARNING: {reason}. The build is laid out for vLLM, and verified in qpipe's own runtime only. "
+                f"WARNING: {reason}. The build is verified in qpipe's own runtime only. "
                 "transformers may leave those layers unfilled with no error: load it with qpipe.from_quantized."
             )
         elif reason and "verify" in (settings.stages or STAGES):

@@ -36,7 +36,7 @@ def in_vllm(name: str, info: ModelInfo, formats: dict[str, Format], is_w8a8: boo
     by_kernel: dict[str, list[str]] = {}
     for label, own in found.items():
         by_kernel.setdefault(" and ".join(own if isinstance(own, dict) else ()), []).append(label)
-    return Loading(True, ", ".join(f"{kernel} on {' and '.join(labels)}" for kernel, labels in by_kernel.items()))
+    return Loading(True, "; ".join(f"{kernel} on {', '.join(labels)}" for kernel, labels in by_kernel.items()))
 
 
 def in_transformers(loader: Loader, info: ModelInfo, form: Form) -> Loading:

@@ -50,6 +50,7 @@ class TransformersTarget(Target):
             VLLM: in_vllm(self.layout_name, info, formats, is_w8a8, self.settings.device),
             TRANSFORMERS: in_transformers(self.loader, info, form_of(info, formats, is_w8a8, quant.has_budget)),
             OWN: Loading(True),
+            **({"SGLang": Loading(None, "no build has run in it")} if self.settings.name == "sglang" else {}),
         }
 
     def identity(self, stage: str) -> Json:

@@ -38,7 +38,7 @@ def exact_context(info: ModelInfo) -> int:
 
 def check_model(info: ModelInfo, findings: Findings) -> None:
     if info.class_type not in TYPES:
-        cause = f"qpipe writes MLX builds of {len(TYPES)} types, which `qpipe list` names, and not of {info.family}."
+        cause = f"this is none of the {len(TYPES)} types that qpipe writes for MLX, which `qpipe list` names."
         findings.refuse(cause, "set target=gguf, which runs on a Mac too.")
     elif (length := exact_context(info)) < info.max_positions:
         findings.note(f"WARNING: mlx-lm applies no sliding window in this type, so it is right up to {length} tokens.")

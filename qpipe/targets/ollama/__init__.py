@@ -26,8 +26,6 @@ class Ollama(Gguf):
     def check(self, request: Request, findings: Findings) -> None:
         super().check(request, findings)
         accepts.check_setup(request.settings, findings)
-        if request.info and request.formats is not None:
-            accepts.check_formats(request.info, request.formats, request.settings.quant, findings)
 
     def identity(self, stage: str) -> Json:
         return super().identity(stage) | ({"ollama": server.version()} if stage == "verify" else {})

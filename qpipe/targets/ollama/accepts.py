@@ -1,11 +1,11 @@
 """What Ollama runs of what llama.cpp does."""
 
-from qpipe.config.schema import QuantSettings, Settings
+from qpipe.config.schema import Settings
 from qpipe.errors import Findings
-from qpipe.formats import Format
 from qpipe.model.info import ModelInfo
 from qpipe.targets.gguf.accepts import GgufLayout
 from qpipe.targets.gguf.blueprint import Blueprint
+from qpipe.targets.gguf.families import FAMILIES
 from qpipe.targets.gguf.layout import blueprint_of
 from qpipe.targets.ollama import server
 
@@ -22,6 +22,10 @@ ARCHITECTURES = frozenset(
 
 class OllamaLayout(GgufLayout):
     vision_types = frozenset[str]()
+
+    def listed_types(self) -> frozenset[str]:
+        running = (name for name, family in FAMILIES.items() if family.architecture in ARCHITECTURES)
+        return frozenset(running) - {"olmo3", "mistral4"}
 
     def why_no_vision(self, kind: str) -> str:
         return "qpipe writes no vision part for Ollama."
@@ -53,12 +57,9 @@ def check_model(info: ModelInfo, findings: Findings) -> None:
         findings.refuse(f"Ollama does not run {blueprint.architecture} with {gap}.", fix)
 
 
-def check_formats(info: ModelInfo, formats: dict[str, Format], quant: QuantSettings, findings: Findings) -> None:
-    if quant.fp4:
-        findings.refuse(f"Ollama is not known to run {quant.fp4} in GGUF's form.", "use quant=iq4_xs or quant=q4_k_m.")
-
-
 def check_setup(settings: Settings, findings: Findings) -> None:
+    if fp4 := settings.quant.fp4:
+        findings.refuse(f"Ollama is not known to run {fp4} in GGUF's form.", "use quant=iq4_xs or quant=q4_k_m.")
     if not server.version():
         cause, fix = "verify runs Ollama, which is not installed", "run `qpipe setup ollama`"
         if "verify" in settings.stages:

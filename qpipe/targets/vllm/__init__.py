@@ -79,9 +79,7 @@ class Vllm(CompressedTensors):
 
     @classmethod
     def usage(cls, repository: str, files: list[str], report: Json) -> Usage:
-        ranks = report["settings"]["target"]["tp"]
-        options = f", tensor_parallel_size={ranks:d}" * (ranks > 1)
-        options += ", trust_remote_code=True" * any(own.endswith(".py") for own in files)
+        options = ", trust_remote_code=True" * any(own.endswith(".py") for own in files)
         code = f"""\
 from vllm import LLM, SamplingParams
 

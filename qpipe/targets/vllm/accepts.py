@@ -32,7 +32,8 @@ def has_stand_ins(info: ModelInfo) -> bool:
 def check_model(info: ModelInfo, findings: Findings) -> None:
     if info.class_type and not (found := in_vllm_by_type("compressed_tensors", info)).loads:
         cause = f"vLLM {vllm_types().vllm} is not known to serve this model: {found.detail}."
-        findings.refuse(cause, "set target=compressed_tensors for the same files, not tried in vLLM.")
+        untried = "set target=compressed_tensors for the same files, and try them in vLLM yourself."
+        findings.refuse(cause, untried if found.loads is None else "serve it with another runtime.")
     elif (length := exact_context(info)) < info.max_positions:
         findings.note(
             f"vLLM's sliding window is one token wider than transformers', so verify stops at {length} tokens."
@@ -44,7 +45,10 @@ def check_setup(settings: Settings, findings: Findings) -> None:
     if (capability := capability_of(device)) is None:
         gpus.refuse_unknown(device, findings, ("cpu",))
     elif device != "cpu" and capability < OLDEST:
-        findings.refuse(f"vLLM needs sm_{OLDEST} or later, and {device} is sm_{capability}.", "set target=llama.cpp.")
+        findings.refuse(
+            f"vLLM needs sm_{OLDEST} or later, and {device} is sm_{capability}.",
+            "set target=llama.cpp target.device=gpu.",
+        )
     if vllm and vllm.is_usable:
         if not vllm.device:
             findings.note("vLLM has no device here, so verify runs it with stand-ins for its kernels, untimed.")
@@ -117,4 +121,4 @@ def loading(request: Request) -> Loading:
     found = _kernels(request, capability_of(target.device) or CPU)
     assert isinstance(found, dict)
     named = (kernel + f" for {some_of(labels, 3)}" * (len(found) > 1) for kernel, labels in found.items())
-    return Loading(True, f"on {target.device}{f' x {target.tp}' * (target.tp > 1)}: {'; '.join(named)}")
+    return Loading(True, f"for {target.device}{f' x {target.tp}' * (target.tp > 1)}: {'; '.join(named)}")

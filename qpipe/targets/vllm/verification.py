@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from qpipe.checkpoint.probes import PROBES
 from qpipe.checkpoint.tensors import Array
@@ -21,8 +22,8 @@ from qpipe.targets.vllm.environment import Installation
 from qpipe.targets.vllm.jobs import loading_job, running_job
 
 _STAND_INS = (
-    "vLLM chose its kernels as on {device}, and plain torch ran in their place. That proves its config, loader, "
-    "tokenizer, model code and decoding from a cache; not the kernels, their repacking or their speed."
+    "vLLM ran on a CPU, with plain torch in place of the kernels that it chose for {device}. That proves its config, "
+    "loader, tokenizer, model code and decoding from a cache; not the kernels, their repacking or their speed."
 )
 
 
@@ -55,7 +56,7 @@ def verify_build(trial: Trial, target: TargetSettings, kv_cache: str | None) -> 
         picture = own_runtime.image_prompt(trial, notes)
         noise, _, other_kl = own_runtime.read_back(first, device, dtype, kv_cache, checks, picture)
         if has_run:
-            checks += _compared(trial, job, found, device, noise)
+            checks += _compared(trial, job, found, device, noise, notes)
             facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(found["new"])}
     runtime = str(vllm) if job["runs"] else f"vLLM {vllm.version}'s loader, and {own_runtime.NAME}"
     notes += [] if "error" in found else _limits(trial, target, vllm, job)
@@ -74,16 +75,28 @@ def _loading(job: Json, found: Json) -> Check:
     return Check(name, bool(counts), f"it finds every tensor, and takes its quantized layers: {counts or 'none'}")
 
 
-def _compared(trial: Trial, job: Json, found: Json, device: str, noise: Array) -> list[Check]:
+def _tokenizer_check(trial: Trial, found: list[list[int]], notes: list[str]) -> Check:
+    """vLLM takes transformers' class, which can split a text otherwise than the source's own file says."""
+    name, of_class = "vLLM's tokenizer", AutoTokenizer.from_pretrained(trial.build, trust_remote_code=False)
+    differing = {own: ids for own, ids in zip(PROBES, found, strict=True) if ids != trial.tokenizer(own).input_ids}
+    if wrong := [own for own, ids in differing.items() if ids != of_class(own).input_ids]:
+        return Check(name, False, f"it differs on {wrong[0]!r}")
+    if differing:
+        notes.append(
+            f"in vLLM, as in transformers, {type(of_class).__name__} splits some texts otherwise than tokenizer.json "
+            "says. It does so for the source too."
+        )
+    return Check(name, True, f"the source's ids on {len(PROBES)} probes")
+
+
+def _compared(trial: Trial, job: Json, found: Json, device: str, noise: Array, notes: list[str]) -> list[Check]:
     def logits(sample: int) -> Array:
         return load_file(Path(job["folder"], f"{sample}.safetensors"))["logits"].float().numpy()
 
     for sample in range(len(trial.tokens)):
         trial.score(sample, logits(sample))
-    differing = [own for own, ids in zip(PROBES, found["probes"], strict=True) if ids != trial.tokenizer(own).input_ids]
-    detail = f"it differs on {differing[0]!r}" if differing else f"the source's ids on {len(PROBES)} probes"
     return [
-        Check("vLLM's tokenizer", not differing, detail),
+        _tokenizer_check(trial, found["probes"], notes),
         own_runtime.within_noise("vLLM's logits", trial, trial.expected, logits(0), noise),
         replace(own_runtime.judged(trial, device, job["prompt"], found["new"], noise), name="vLLM's generation"),
     ]
