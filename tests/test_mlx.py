@@ -133,6 +133,6 @@ def test_widths_families_and_a_missing_runtime_are_refused(wide, tmp_path, monke
     narrow = make_model(tmp_path / "m", intermediate_size=96)
     assert "set quant.group_size=32" in refused(narrow, "target=mlx", "quant.group_size=64")
     assert "int4 affine g32" in map(str, plan_of(narrow, "target=mlx").formats.values())
-    assert "and not of gpt2" in refused(family("gpt2", tmp_path), "target=mlx")
+    assert "types that qpipe writes for MLX" in refused(family("gpt2", tmp_path), "target=mlx")
     monkeypatch.setattr(accepts, "installed", lambda: None)
     assert "extra `mlx`" in refused(wide, "target=mlx") and plan_of(wide, "target=mlx", "until=export")

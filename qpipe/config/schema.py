@@ -118,9 +118,7 @@ class CalibSettings:
 class TargetSettings:
     format: str = setting(MISSING, "the package that writes and runs the build")
     name: str = setting("", "the target's name in the output folder and the report")
-    device: str = setting(
-        "cpu", "the hardware that will run the build: cpu, gpu, npu; h100 and such for vLLM, TensorRT-LLM"
-    )
+    device: str = setting("cpu", "the hardware that will run the build: cpu, gpu, npu, or a GPU's name")
     split_size: str | None = setting(None, "the largest file of a split GGUF, such as 4GB")
     save_imatrix: bool = setting(False, "write quant.method=imatrix's matrix beside the GGUF")
     float_vision: bool = setting(False, "keep a vision part float, where the target would give it 8 bits")

@@ -27,8 +27,5 @@ def capability_of(device: str) -> int | None:
 def refuse_unknown(device: str, findings: Findings, others: tuple[str, ...] = ()) -> None:
     names = [*others, *GPUS]
     guess = "h100" if device.lower() in ("gpu", "cuda") else nearest(device.lower(), names, 0.4) or "h100"
-    fix = f"did you mean target.device={guess}? Any other can be named as in sm_89."
-    findings.refuse(
-        f"target.device={device} is none of the NVIDIA GPUs and other devices that this target has: {', '.join(names)}.",
-        fix,
-    )
+    fix = f"did you mean target.device={guess}? Any other of NVIDIA's can be named as in sm_89; other makers' cannot."
+    findings.refuse(f"target.device={device} is not one of: {', '.join(names)}.", fix)

@@ -39,5 +39,5 @@ def verify_build(trial: Trial) -> Outcome:
             limit = TIE_SLACK + 2 * usual_upset(trial.expected[:_SHORT], noisy)
             detail = f"{len(new)} tokens, off the dequantized model's choices by {miss:.2g} nats (limit {limit:.2g})"
             checks.append(Check("generation", miss <= limit, detail))
-    notes = ["the build has run on MLX's CPU kernels, and not on Metal's."] if where != trial.device else []
+    notes = ["the build ran on MLX's CPU kernels, and not on Metal's."] if where != trial.device else []
     return Outcome(f"{installed()} on {where.upper()}", checks, facts, notes)
