@@ -46,7 +46,7 @@ def _loader_of(folder: Path) -> Callable[[Array], Array]:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False).eval()
     with suppress(RuntimeError):  # the first call widens the weights, and FP4's to bfloat16
         model(torch.zeros(1, 1, dtype=torch.long))
-    return partial(logits_of, model.float())
+    return partial(logits_of, torch.nn.Module.float(model))  # transformers refuses its own for a quantized model
 
 
 def _by_peer(peer: str, recipe: str, source: Path, work: Path) -> Built:
