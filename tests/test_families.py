@@ -135,7 +135,7 @@ def test_list_is_computed_from_the_mappings(tmp_path):
     head, *table = [re.split(r"  +", line.strip()) for line in shown.splitlines() if line.startswith(" ")]
     rows = {cells[0]: dict(zip(head[2:], cells[2:], strict=True)) for cells in table}
     assert {mapping.name for mapping in Catalog().mappings()} < set(rows)
-    taken = dict.fromkeys(["awq", "compressed_tensors", "gguf", "gptq", "mlx", "openvino"], "all")
+    taken = dict.fromkeys(["awq", "compressed_tensors", "gguf", "gptq", "mlx", "ollama", "openvino", "vllm"], "all")
     assert rows["acme"] == taken | {"tensorrt_llm": "-"}
     assert rows["starcoder2"] == taken | {"mlx": "-", "tensorrt_llm": "all"}
     assert {name for name, cells in rows.items() if cells["gguf"] == "-"} == {"opt", "gptj", "codegen", "moss"}

@@ -211,7 +211,7 @@ def test_what_a_mapping_does_not_compute_goes_to_the_class(tmp_path):
 
 
 def test_a_mapped_type_that_one_target_lacks_names_the_others(zoo):
-    assert "as it is: awq, compressed_tensors, gptq, mlx or openvino" in refused(zoo("gptj"), "target=gguf")
+    assert "as it is: awq, compressed_tensors, gptq, mlx, openvino or vllm" in refused(zoo("gptj"), "target=gguf")
 
 
 @pytest.mark.parametrize(

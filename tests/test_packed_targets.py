@@ -57,6 +57,10 @@ def test_words_are_one_stream_of_bits(bits, count, seed):
         ("gptq", "quant=int4_sym quant.method=corrected"),
         ("gptq", "quant=int4_asym quant.group_size=32 target.gptq_v2=true"),
         ("gptq", "quant=int3_sym quant.method=corrected"),
+        ("gptq", "quant=int8 quant.group_size=32"),
+        ("gptq", "quant=int8 quant.symmetric=false"),
+        ("compressed_tensors", "quant=int3_sym"),
+        ("compressed_tensors", "quant=int2_asym"),
         ("gptq", "quant=int2_asym quant.group_size=32 quant.method=corrected"),
         ("gptq", "quant=int8 quant.ignored=[layers.0.mlp]"),
         ("gptq", "quant.ignored=[o_proj]"),
@@ -199,7 +203,6 @@ def test_the_solver_beats_rounding_below_four_bits(wide, recipe):
         ("target=gptq target.device=npu", "gpu, cpu"),
         ("target=gptq target.tp=2", "option of target=tensorrt_llm"),
         ("target=awq quant=int8", "4-bit weights and nothing else"),
-        ("target=compressed_tensors quant=int3_sym", "set target=gptq"),
         ("target=openvino quant=int3_sym", "set target=gptq"),
         ("target=openvino quant=fp8", "no FP8"),
         ("target=gguf quant=int4_sym quant.kv_cache=int8", "remove quant.kv_cache"),
@@ -209,6 +212,5 @@ def test_what_a_format_cannot_hold_is_refused(wide, words, expected):
     assert expected in refused(wide, *words.split(), "until=export")
 
 
-def test_widths_are_checked_and_marlins_needs_noted(tiny, tmp_path):
-    assert any("Marlin" in note and "128n inputs" in note for note in plan_of(tiny, "target=gptq").notes)
+def test_widths_are_checked(tmp_path):
     assert "32n outputs" in refused(make_model(tmp_path / "m", intermediate_size=80), "target=gptq")
