@@ -196,6 +196,14 @@ def check_device(device: str, devices: Collection[str], findings: Findings) -> N
         findings.refuse(cause, f"did you mean target.device={nearest(device, devices)}?")
 
 
+def check_absent_runtime(cause: str, fix: str, settings: Settings, findings: Findings) -> None:
+    """A refusal if this run verifies, and else a note. Neither text ends with a stop."""
+    if "verify" in settings.stages:
+        findings.refuse(f"{cause}.", f"{fix}; or stop with until=export.")
+    else:
+        findings.note(f"{cause}: {fix}.")
+
+
 def refuse_gpu_recipes(quant: QuantSettings, target: str, findings: Findings) -> None:
     """For a target with neither FP8, dynamic inputs, scales for a KV cache, nor uniform groups below 4 bits."""
     if quant.fp8:

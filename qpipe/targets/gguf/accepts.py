@@ -13,7 +13,7 @@ from qpipe.formats.gguf.types import fitting
 from qpipe.model.info import FLOAT_ROLES, ModelInfo
 from qpipe.support import units
 from qpipe.support.files import read_json
-from qpipe.targets.base import Layout, check_device, refuse_gpu_recipes
+from qpipe.targets.base import Layout, check_absent_runtime, check_device, refuse_gpu_recipes
 from qpipe.targets.gguf import llama_cpp
 from qpipe.targets.gguf.blueprint import Entry
 from qpipe.targets.gguf.families import FAMILIES, ONLY_IN_LATER_SOURCE
@@ -145,10 +145,7 @@ def check_setup(settings: Settings, source: Source | None, findings: Findings) -
         findings.refuse("target.save_imatrix has no matrix to write.", "set quant.method=imatrix.")
     if missing := llama_cpp.missing():
         cause = f"verify and benchmark run llama.cpp, and there is no {some_of(missing, 4)}"
-        if "verify" in settings.stages:
-            findings.refuse(f"{cause}.", f"{llama_cpp.INSTALL}; or stop with until=export.")
-        else:
-            findings.note(f"{cause}: {llama_cpp.INSTALL}.")
+        check_absent_runtime(cause, llama_cpp.INSTALL, settings, findings)
     if source and "tokenizer.json" in source.files:
         with findings.collect(), suppress(KeyError, TypeError, AttributeError):  # a damaged file is refused as such
             splitting_of(read_json(source.folder / "tokenizer.json"))

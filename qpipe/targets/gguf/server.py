@@ -1,14 +1,13 @@
 """llama-server for the length of one check. Its API tells what the other programs only log."""
 
-import json
 import os
 import socket
 import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from http.client import HTTPConnection, HTTPException
+from contextlib import contextmanager, suppress
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from qpipe.support.files import Json
 from qpipe.support.processes import tied_process
 from qpipe.targets.gguf import llama_cpp
 from qpipe.targets.gguf.container import small_tensor, write_gguf
+from qpipe.targets.json_server import JsonServer
 
 MEDIA_MARKER = "<__media__>"
 _PLAIN = ("-np", "1", "--cache-ram", "0", "--no-warmup", "--no-jinja", "--chat-template", "chatml")
@@ -25,29 +25,21 @@ _LONGEST_PARENT = 70  # a socket's path has room for about 100 bytes
 _WIDTH = 4  # of the stand-in
 
 
-class Server:
-    """A failure is a RuntimeError."""
+class Server(JsonServer):
+    name, health = "llama-server", "/health"
 
     def __init__(self, address: Path) -> None:
         self._address = address
 
-    def ask(self, route: str, **fields: Any) -> Json:
-        try:
-            with closing(HTTPConnection("localhost")) as connection:
-                connection.sock = socket.socket(socket.AF_UNIX)
-                connection.sock.connect(str(self._address))
-                connection.request("POST" if fields else "GET", route, json.dumps(fields) if fields else None)
-                answer = json.loads(connection.getresponse().read())
-        except (OSError, HTTPException, ValueError) as error:
-            raise RuntimeError(f"llama-server gave no answer to {route}: {error}") from None
-        if "error" in answer:
-            raise RuntimeError(f"llama-server refused {route}: {answer['error'].get('message')}")
-        return answer
+    def connect(self) -> HTTPConnection:
+        connection = HTTPConnection("localhost")
+        with socket.socket(socket.AF_UNIX) as opened:  # closed if it cannot connect
+            opened.connect(str(self._address))
+            connection.sock = opened.dup()
+        return connection
 
-    def is_ready(self) -> bool:
-        with suppress(RuntimeError):
-            return bool(self.ask("/health"))
-        return False
+    def message_of(self, error: Any) -> Any:
+        return error.get("message")
 
     def tokenize(self, text: str, add_special: bool = True) -> list[int]:
         return self.ask("/tokenize", content=text, add_special=add_special)["tokens"]

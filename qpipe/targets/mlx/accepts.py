@@ -7,7 +7,7 @@ from qpipe.config.schema import QuantSettings, Settings
 from qpipe.errors import Findings, some_of
 from qpipe.formats import AffineFormat, Format
 from qpipe.model.info import END_ROLES, Linear, ModelInfo
-from qpipe.targets.base import Layout, check_device
+from qpipe.targets.base import Layout, check_absent_runtime, check_device
 
 GROUPS = (64, 32, 128)  # the first that fits is the default
 # transformers' types whose checkpoints mlx-lm's classes take, and compute alike. A test runs each.
@@ -61,10 +61,7 @@ def check_recipe(settings: Settings, findings: Findings) -> None:
             "verify and benchmark run mlx-lm, which is not installed",
             "run `qpipe setup mlx`, which installs qpipe's extra `mlx`",
         )
-        if "verify" in settings.stages:
-            findings.refuse(f"{cause}.", f"{fix}; or stop with until=export.")
-        else:
-            findings.note(f"{cause}: {fix}.")
+        check_absent_runtime(cause, fix, settings, findings)
 
 
 def check_formats(info: ModelInfo, formats: dict[str, Format], findings: Findings) -> None:

@@ -3,6 +3,7 @@
 from qpipe.config.schema import Settings
 from qpipe.errors import Findings
 from qpipe.model.info import ModelInfo
+from qpipe.targets.base import check_absent_runtime
 from qpipe.targets.gguf.accepts import GgufLayout
 from qpipe.targets.gguf.blueprint import Blueprint
 from qpipe.targets.gguf.families import FAMILIES
@@ -62,7 +63,4 @@ def check_setup(settings: Settings, findings: Findings) -> None:
         findings.refuse(f"Ollama is not known to run {fp4} in GGUF's form.", "use quant=iq4_xs or quant=q4_k_m.")
     if not server.version():
         cause, fix = "verify runs Ollama, which is not installed", "run `qpipe setup ollama`"
-        if "verify" in settings.stages:
-            findings.refuse(f"{cause}.", f"{fix}; or stop with until=export.")
-        else:
-            findings.note(f"{cause}: {fix}.")
+        check_absent_runtime(cause, fix, settings, findings)

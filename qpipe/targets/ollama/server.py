@@ -1,6 +1,5 @@
 """An Ollama server for the length of one verify: on a loopback port, with a home of its own and no cloud."""
 
-import json
 import os
 import re
 import socket
@@ -8,16 +7,15 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
-from http.client import HTTPConnection, HTTPException
+from http.client import HTTPConnection
 from pathlib import Path
-from typing import Any
 
 from qpipe.errors import one_line
-from qpipe.support.files import Json
 from qpipe.support.processes import tied_process
 from qpipe.support.runtimes import find_program
+from qpipe.targets.json_server import JsonServer
 
 MODELFILE = "Modelfile"
 _LOOPBACK = "127.0.0.1"
@@ -53,28 +51,15 @@ def _version(program: str) -> str:
     return match[1] if match else "of an unknown version"
 
 
-class Server:
-    """A failure is a RuntimeError."""
+class Server(JsonServer):
+    name, health, prefix = "Ollama", "version", "/api/"
 
     def __init__(self, home: Path) -> None:
         self._port = _free_port()
         self.environment = _environment(self._port) | {"HOME": str(home), "OLLAMA_LOAD_TIMEOUT": "1h"}
 
-    def ask(self, route: str, **fields: Any) -> Json:
-        try:
-            with closing(HTTPConnection(_LOOPBACK, self._port)) as connection:
-                connection.request("POST" if fields else "GET", f"/api/{route}", json.dumps(fields) if fields else None)
-                answer = json.loads(connection.getresponse().read())
-        except (OSError, HTTPException, ValueError) as error:
-            raise RuntimeError(f"Ollama gave no answer to {route}: {error}") from None
-        if "error" in answer:
-            raise RuntimeError(f"Ollama refused {route}: {answer['error']}")
-        return answer
-
-    def is_ready(self) -> bool:
-        with suppress(RuntimeError):
-            return bool(self.ask("version"))
-        return False
+    def connect(self) -> HTTPConnection:
+        return HTTPConnection(_LOOPBACK, self._port)
 
     def create(self, name: str, build: Path) -> None:
         command = [_program(), "create", name, "-f", MODELFILE]

@@ -8,7 +8,7 @@ from qpipe.targets import gpus
 from qpipe.targets._transformers.runtimes import in_vllm_by_type
 from qpipe.targets._transformers.vllm_kernels import CPU, kernels_of, splits_inputs
 from qpipe.targets._transformers.vllm_types import vllm_types
-from qpipe.targets.base import Loading, Request
+from qpipe.targets.base import Loading, Request, check_absent_runtime
 from qpipe.targets.vllm import environment
 
 OLDEST = 75
@@ -57,10 +57,7 @@ def check_setup(settings: Settings, findings: Findings) -> None:
     if vllm:
         cause = f"vLLM {vllm.version} on the PATH has no device here, and the stand-ins fit {environment.VERSION} only"
         fix = f"take it off the PATH, and {fix}"
-    if "verify" in settings.stages:
-        findings.refuse(f"{cause}.", f"{fix}; or stop with until=export.")
-    else:
-        findings.note(f"{cause}: {fix}.")
+    check_absent_runtime(cause, fix, settings, findings)
 
 
 def _heads(request: Request) -> dict[str, int]:
