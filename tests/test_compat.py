@@ -95,7 +95,6 @@ def test_storages_can_still_be_swapped():
 def test_no_other_module_imports_a_private_one():
     for path in (path for path in (ROOT / "qpipe").rglob("*.py") if path.name != "compat.py"):
         for node in (node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)):
-            names = [
-                f"{node.module}.{own.name}" for own in node.names if node.module.startswith(("torch", "transformers"))
-            ]
+            is_library = not node.level and node.module.startswith(("torch", "transformers"))
+            names = [f"{node.module}.{own.name}" for own in node.names if is_library]
             assert not any(part in name for name in names for part in PRIVATE), f"{path}: {names}"

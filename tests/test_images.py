@@ -267,7 +267,7 @@ def test_a_tower_that_only_a_forward_pass_unpacks_fails_verification(llava):
 
     edit_tensors(build.folder, pack)
     settings = config_of(build)["quantization_config"]
-    settings["ignore"] = [name for name in settings["ignore"] if not re.match(pattern, name)]
+    settings["ignore"] = [name for name in settings["ignore"] if not re.match(f"{pattern}|re:.*vision_tower", name)]
     eight_bits = {"num_bits": 8, "type": "int", "symmetric": True, "strategy": "channel"}
     settings["config_groups"]["tower"] = {"targets": [f"re:{pattern}"], "weights": eight_bits}
     edit_json(build.folder / "config.json", quantization_config=settings)
