@@ -20,8 +20,8 @@ from benchmarks.scores import source_logits
 from benchmarks.shapes import write_mistral_shape
 from qpipe.checkpoint.tensors import Array
 from qpipe.evaluate.scores import Scores
+from qpipe.evaluate.torch_runners import logits_of
 from qpipe.support.files import Json, read_json
-from qpipe.targets._transformers.verification import logits_of
 
 _PACKED = "target=compressed_tensors"
 CASES = {  # qpipe's words, and each peer with its recipe

@@ -19,8 +19,8 @@ from benchmarks.builds import build_with_qpipe, build_with_script
 from benchmarks.inputs import folder_of, scoring_samples, share_calibration
 from benchmarks.scores import source_logits
 from qpipe.evaluate.scores import Scores, deviation, divergence
+from qpipe.evaluate.torch_runners import logits_of
 from qpipe.support.environment import temporary_variables
-from qpipe.targets._transformers.verification import logits_of
 
 _BUILDS = (("gptq", "int4_sym"), ("awq", "int4_asym"), ("compressed_tensors", "int4_sym"))
 _DECODED_AFTER, _STEPS_A_ROUND = 32, 8

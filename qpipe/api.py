@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,8 @@ from qpipe.config.compose import compose
 from qpipe.executor.driver import execute
 from qpipe.plan.planner import make_plan
 from qpipe.report.folder import MODEL, folder_of
-from qpipe.report.summary import verdict_problems
+from qpipe.report.verdict import verdict_problems
+from qpipe.support import progress
 
 _ONE_AT_A_TIME = threading.Lock()  # Hydra and DVC keep state for the whole process
 
@@ -40,6 +42,11 @@ class Result:
     def passed(self) -> bool | None:
         """None for a build that is not verified. `report["verify"]["status"]` tells an emulation apart."""
         return self.report["verify"]["passed"] if self.report else None
+
+    @property
+    def grade(self) -> str | None:
+        """near-lossless, good, degraded or broken; None for a build that is not verified."""
+        return self.report["verify"].get("grade") if self.report else None
 
 
 class NotVerified(errors.QpipeError):
@@ -82,7 +89,7 @@ def run(
             else dict(overrides.flattened(given))
         )
     folders = [config_dir] if isinstance(config_dir, str | os.PathLike) else config_dir
-    with _ONE_AT_A_TIME:
+    with _ONE_AT_A_TIME, progress.plain_lines() if verbose else nullcontext():
         catalog = Catalog([os.fspath(folder) for folder in folders])
         name = config_name.removesuffix(".yaml")
         command = overrides.command_of(values, catalog.flags(name))

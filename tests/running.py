@@ -28,7 +28,13 @@ from qpipe.support.files import files_in
 from qpipe.support.machine import saturates_int8
 
 ROOT = Path(__file__).parent.parent
-SMALL = ("verify.samples=2", "verify.seq_len=64", "benchmark.runs=1", "benchmark.new_tokens=4")
+SMALL = (
+    "verify.samples=2",
+    "verify.seq_len=64",
+    "benchmark.runs=1",
+    "benchmark.new_tokens=4",
+    "benchmark.time_source=false",
+)
 CALIBRATED = ("calib.samples=8", "calib.seq_len=64")
 RTN = "quant.method=rtn"
 W8A8 = ("quant=w8a8_smoothquant", f"quant.reduce_range={saturates_int8()}", *CALIBRATED)
@@ -91,7 +97,8 @@ class Build:
             folder.mkdir(exist_ok=True)
         inputs = json.loads(json.dumps(stage_inputs(self.plan, (name,))[name]))
         files = text.source.fetch() if text else []
-        return Stage(inputs, self.plan.source.folder, files, self.root, out, work, self.plan.threads, lambda _: None)
+        places, tasks = (self.plan.source.folder, files, self.root, out, work), self.plan.tasks
+        return Stage(inputs, *places, self.plan.threads, lambda _: None, tasks and tasks.files)
 
     def run(self, name):
         importlib.import_module(f"qpipe.stages.{name}").run(self.stage(name))

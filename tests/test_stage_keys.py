@@ -33,7 +33,7 @@ def changed_by(file, plan, tmp_path, monkeypatch):
         ("cli/terminal.py", set()),
         ("plan/estimates.py", set()),
         ("targets/gguf/writer.py", set()),
-        ("targets/openvino/writer.py", {"export"}),
+        ("targets/openvino/writer.py", {"export", "benchmark"}),
         ("targets/openvino/verification.py", {"verify"}),
         ("targets/openvino/timing.py", {"benchmark"}),
         ("solver/compensation.py", {"quantize"}),

@@ -18,7 +18,8 @@ from qpipe.errors import Refusal, failure
 from qpipe.report.card import model_card
 from qpipe.report.points import Point, front
 from qpipe.report.sweep import write_sweep_reports
-from qpipe.targets.gguf.verification import open_build
+from qpipe.targets.gguf.runner import LlamaRunner
+from qpipe.targets.trial import Opening
 from tests.gguf_builds import gguf
 from tests.running import RTN, SMALL, computed, qpipe, report_of, settings_of
 
@@ -168,4 +169,4 @@ def test_compare_measures_builds_that_have_no_report(swept, tiny):
     assert Page("out/report.html").text.count("Error against size and speed") == 1
     Path("Q8.gguf").write_bytes(Path("Q8.gguf").read_bytes()[:-100])
     with pytest.raises(Refusal, match="truncated"):
-        open_build(Path("Q8.gguf"), None, 1, Path())
+        LlamaRunner(Opening(Path("Q8.gguf"), None, 1, Path(), 64, False))

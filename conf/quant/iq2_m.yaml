@@ -8,4 +8,4 @@ mix:
   value: ='q4_k' if sharing >= 4 or experts >= 4 else 'iq3_s'
   down: ='iq3_s' if i < layers // 8 else null
   attention_out: ='q5_k' if experts == 8 else 'iq3_s'
-max_kl: 3.0
+max_kl: 1.0

@@ -8,4 +8,4 @@ mix:
   key: ='q8_0' if experts == 8 else 'iq2_s'
   value: ='q8_0' if experts == 8 else 'q4_k' if sharing >= 4 else null
   attention_out: ='q5_k' if experts == 8 else 'iq3_s'
-max_kl: 3.0
+max_kl: 1.0

@@ -7,4 +7,4 @@ mix:
   down: q3_k
   key: ='q8_0' if experts == 8 else null
   attention_out: ='q5_k' if experts == 8 else 'q3_k'
-max_kl: 3.0
+max_kl: 1.0

@@ -7,4 +7,4 @@ mix:
   down: q5_k
   key: ='q8_0' if experts == 8 else null
   attention_out: ='q3_k' if experts == 8 else 'q5_k'
-max_kl: 2.0
+max_kl: 1.0

@@ -6,4 +6,4 @@ mix:
   value: ='q8_0' if experts == 8 else 'q5_k' if layers == 80 and sharing > 1 else null
   key: ='q8_0' if experts == 8 else null
   attention_out: ='q5_k' if experts == 8 else null
-max_kl: 2.0
+max_kl: 1.0

@@ -147,5 +147,14 @@ def end_token_ids(folder: Path, tokenizer: Any) -> list[int]:
     """Every id that ends a reply, wherever the checkpoint declares it."""
     files = [folder / name for name in ("generation_config.json", "config.json")]
     declared = [read_json(path).get("eos_token_id") for path in files if path.exists()] + [tokenizer.eos_token_id]
-    flat = [id_ for item in declared for id_ in (item if isinstance(item, list) else [item])]
-    return list(dict.fromkeys(id_ for id_ in flat if type(id_) is int and id_ >= 0))
+    return list(dict.fromkeys(id_ for item in declared for id_ in ids_of(item)))
+
+
+def ids_of(declared: object) -> list[int]:
+    """A setting such as eos_token_id has one, several or none."""
+    return [id_ for id_ in (declared if isinstance(declared, list) else [declared]) if type(id_) is int and id_ >= 0]
+
+
+def declared_settings(folder: Path) -> Json:
+    """Those that transformers generates with."""
+    return read_json(path if (path := folder / "generation_config.json").exists() else folder / "config.json")

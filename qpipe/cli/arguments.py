@@ -21,7 +21,8 @@ Quantize a Hugging Face language model and prove that the build runs.
 
 other commands, each with its own --help:
   qpipe list                 the families, by target and recipe
-  qpipe compare BUILD ...    one report on existing builds, other tools' too
+  qpipe verify BUILD model=  grade a build that any tool made
+  qpipe compare BUILD ...    rank existing builds, other tools' too
   qpipe reproduce BUILD      rebuild it, and compare the bytes
   qpipe publish BUILD REPO   upload it to the Hub, with a card
   qpipe setup RUNTIME        install vllm, llama.cpp, ollama or mlx, for verify

@@ -8,9 +8,10 @@ import sys
 from collections.abc import Sequence
 
 from qpipe import errors
+from qpipe.support import progress
 from qpipe.support.environment import cache_folder, turn_off_telemetry
 
-_COMMANDS = ("stage", "list", "compare", "reproduce", "init", "gc", "setup", "publish")
+_COMMANDS = ("stage", "list", "verify", "compare", "reproduce", "init", "gc", "setup", "publish")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -28,7 +29,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise errors.refusal(f"{words[0]!r} is not a command.", f"did you mean `qpipe {meant}`?")
         name = words.pop(0) if words and words[0] in _COMMANDS else "build"
         module = importlib.import_module(f"qpipe.cli.{'listing' if name == 'list' else name}")
-        return getattr(module, f"{name}_command")(words)
+        with progress.plain_lines():
+            return getattr(module, f"{name}_command")(words)
     except KeyboardInterrupt:
         print("\ninterrupted: run the same command to resume.", file=sys.stderr)
         return errors.INTERRUPTED

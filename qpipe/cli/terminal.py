@@ -15,9 +15,12 @@ from qpipe.formats import FALLBACK
 from qpipe.model.info import Linear
 from qpipe.plan.budget import carried
 from qpipe.plan.types import Estimates, Plan, Text
-from qpipe.report.folder import folder_of
-from qpipe.report.points import HEADINGS, Point, comparable, table_rows
-from qpipe.report.summary import runtime_rows, summary_rows, verdict_problems
+from qpipe.report.choosing import picks_of
+from qpipe.report.folder import PAGE, folder_of
+from qpipe.report.points import Point, comparable
+from qpipe.report.summary import runtime_rows, summary_rows, timing_lines, verdict_lines
+from qpipe.report.table import HEADINGS, table_rows
+from qpipe.report.verdict import verdict_problems
 from qpipe.support import units
 from qpipe.support.files import Json
 
@@ -83,6 +86,7 @@ def show_plan(plan: Plan, estimates: Estimates, delivers: bool = True) -> None:
                 else "not in this run",
             ),
             *_start(plan.scoring),
+            *([("tasks", some_of(plan.tasks.names, 8))] if plan.tasks else []),
             ("output", f"{output}, about {units.size(estimates.size)} of weights, {bits:.2f} bits each"),
             ("needs", needs if estimates.seconds else "nothing: every stage has run before"),
             *(("note", note) for note in plan.notes),
@@ -150,7 +154,15 @@ def show_report(report: Json, output: Path, shown_notes: Sequence[str]) -> None:
     ]
     if "export" in report["stages"]:
         rows.append(("build", "", _short(folder_of(report, output) / "model")))
+        rows.append(("report", "", _short(folder_of(report, output) / PAGE)))
     show_table(rows)
+    show_problems(verdict_problems(report))
+
+
+def show_audit(report: Json, folder: Path) -> None:
+    rows = [("verify", "\n".join(verdict_lines(report["verify"]))), ("benchmark", "\n".join(timing_lines(report)))]
+    rows += [*(("note", note) for note in report["notes"]), ("report", _short(folder / PAGE))]
+    show_table(row for row in rows if row[1])
     show_problems(verdict_problems(report))
 
 
@@ -167,5 +179,11 @@ def show_points(title: str, points: list[Point], folder: Path | None) -> None:
     if len(groups := comparable(points)) > 1:
         sets = "; ".join(some_of([own.name for own in group]) for group in groups)
         print(f"  errors compare only among builds of one source and scoring text: {sets}")
+    for group in groups:
+        for pick in picks_of(group):
+            alike = f"; cannot be told apart from {some_of([own.name for own in pick.alike])}" * bool(pick.alike)
+            print(f"  recommended, the {pick.name} good build: {pick.point.name} ({pick.figure}{alike})")
+        if not picks_of(group):
+            print("  no build is recommended: none is good and within the limits.")
     if folder:
         print(f"  reports: {_short(folder / 'report.html')}, {_short(folder / 'report.csv')}")

@@ -134,11 +134,16 @@ class VerifySettings:
     source: str = setting("default", "the scoring text, in any form that calib.source takes")
     samples: int | None = setting(None, "samples; null: 8, fewer for large models", low=1, high=65536)
     seq_len: int | None = setting(None, "tokens a sample; null: 512, or the model's limit", low=2, high=131072)
-    max_kl: float | None = setting(None, "the quality limit in nats; null: the recipe's", low=0)
+    max_kl: float | None = setting(None, "the KL limit; null: the recipe's. Above 1, a broken build passes", low=0)
     config: str | None = setting(None, "the data set's config; null: its default")
     split: str | None = setting(None, "the data set's split; null: test, or else validation")
     column: str | None = setting(None, "the column with the text or the messages; null: by the usual names")
     images: int | None = setting(None, "rows with images; null: by their share of the data", low=0, high=4096)
+    answer_tokens: int = setting(48, "the longest answer to each of the questions", low=8, high=8192)
+    long_prompt: int = setting(2048, "tokens in the long prompt, or the model's limit; 0: none", low=0, high=1048576)
+    tasks: tuple[str, ...] = setting((), "lm-evaluation-harness tasks: names, YAML files, or folders of them")
+    task_limit: int | None = setting(None, "documents of each task; null: all", low=1)
+    min_recovery: float | None = setting(None, "fail under this share of a task score, such as 0.98", low=0, high=10)
 
 
 @dataclass(frozen=True)
@@ -146,6 +151,10 @@ class BenchmarkSettings:
     prompt_tokens: int = setting(64, "length of the timed prompt", low=1, high=131072)
     new_tokens: int = setting(32, "tokens generated in each timed run", low=2, high=131072)
     runs: int = setting(3, "timed runs; the median is reported", low=1, high=1000)
+    time_source: bool = setting(True, "time the float source too, in the same runtime")
+    context_tokens: int | None = setting(
+        None, "give the memory at this length; null: 4096, or the model's limit", low=1
+    )
 
 
 @dataclass(frozen=True)

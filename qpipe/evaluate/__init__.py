@@ -1,1 +1,1 @@
-"""Reference logits from the model's own code, and the distances between two sets of logits."""
+"""A build against its source: distances between logits, answers, task scores, and the grade that they make."""

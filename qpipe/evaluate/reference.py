@@ -1,12 +1,11 @@
 """Reference logits from the model's own forward: on the source's weights, or on a quantized model's, widened."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,9 +65,15 @@ class Streamed:
     """A model on some weights. One matrix is in memory at a time."""
 
     def __init__(
-        self, source: SourceModel, floats: Floats | None = None, hooks: Hooks | None = None, device: torch.device = CPU
+        self,
+        source: SourceModel,
+        floats: Floats | None = None,
+        hooks: Hooks | None = None,
+        device: torch.device = CPU,
+        is_shared: bool = True,
     ) -> None:
-        model = opened(source) if device == CPU else open_model(source, device)
+        model = opened(source) if is_shared and device == CPU else open_model(source, device)
+        self.module: Any = model.module
         self.info, self._weights, self._hooks = source.info, Weights(model, floats or source.floats), hooks
 
     @torch.no_grad()
@@ -91,21 +96,17 @@ class Streamed:
     def run(self, tokens: Array, label: str) -> "Reference":
         return Reference(self, self.head_inputs(tokens, label))
 
-    def generate(self, prompt: list[int], count: int) -> list[int]:
-        """Greedy tokens by the class's own `generate`, with its cache."""
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Meanwhile `module` can be called."""
         own = StreamedPass(self._weights, self._hooks)
         with own.active(), own.intercepting():
-            return greedy_tokens(own.model.module, prompt, count)
+            yield
 
-    def greedy(self, prompt: list[int], count: int, guess: list[int]) -> list[int]:
-        """The likeliest tokens after a prompt. A pass settles one, and as many more as were guessed right."""
-        count = max(1, min(count, self.info.max_positions - len(prompt)))
-        tokens, settled = [*guess, *[prompt[-1]] * count][:count], 0
-        while settled < count:
-            logits = self.run(np.array([prompt + tokens[:-1]]), "verify: sample").logits(0)
-            guessed, tokens[settled:] = tokens[settled:], logits[len(prompt) - 1 + settled :].argmax(1).tolist()
-            settled += next((at + 1 for at, own in enumerate(guessed) if own != tokens[settled + at]), count)
-        return tokens
+    def generate(self, prompt: list[int], count: int) -> list[int]:
+        """Greedy tokens by the class's own `generate`, with its cache."""
+        with self.running():
+            return greedy_tokens(self.module, prompt, count)
 
 
 class Reference:

@@ -1,13 +1,16 @@
 """Distances between two sets of logits, each [length, vocab]."""
 
 import math
-from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from qpipe.checkpoint.tensors import Array
+from qpipe.evaluate.intervals import half_width
+from qpipe.support.files import Json
 
+SURE = 0.5  # the source gives one token this probability, or more
+_FEWEST_SURE, _FEWEST_RUNS, _MOST_RUNS = 100, 8, 32  # within these, a run is a sample
 _ROWS = 64  # positions at a time: a large vocabulary makes whole samples large
 
 
@@ -40,32 +43,68 @@ def usual_upset(expected: Array, noisy: Array) -> float:
     return float(moved[np.arange(len(moved)), expected.argmax(-1)].mean())
 
 
-@dataclass
-class Scores:
-    """Means over every position of every sample added."""
+def rounded(value: float) -> float | None:
+    """None stands for a value that is not finite, which JSON cannot hold."""
+    return float(f"{value:.6g}") if math.isfinite(value) else None
 
-    _sums: Array = field(default_factory=lambda: np.zeros(4))
-    _positions: int = 0
-    _predicted: int = 0
+
+def _joined(parts: list[Array]) -> Array:
+    return np.concatenate([np.zeros(0), *parts])
+
+
+def _mean(values: Array) -> float:
+    """NaN, which passes no limit, if nothing was scored."""
+    return float(values.mean()) if len(values) else math.nan
+
+
+class Scores:
+    """Figures over every position of every sample added."""
+
+    def __init__(self) -> None:
+        self._kl, self._agrees, self._is_sure = list[Array](), list[Array](), list[Array]()
+        self._losses, self._source_losses, self._samples = list[Array](), list[Array](), 0
 
     def add(self, tokens: Array, source: Array, build: Array) -> None:
+        self._samples += 1
         for start in range(0, len(tokens), _ROWS):
-            p, q = (torch.tensor(logits[start : start + _ROWS]).log_softmax(-1) for logits in (source, build))
-            following = torch.tensor(tokens[start + 1 : start + 1 + _ROWS])[:, None]
-            losses = [-side[: len(following)].gather(1, following).sum() for side in (q, p)]
-            terms = [(p.exp() * (p - q)).sum(), (p.argmax(-1) == q.argmax(-1)).sum(), *losses]
-            self._sums += [float(term) for term in terms]
-        self._positions += len(tokens)
-        self._predicted += len(tokens) - 1
+            p, q = (log_probabilities(logits[start : start + _ROWS]) for logits in (source, build))
+            following = tokens[start + 1 : start + 1 + _ROWS]
+            rows, chosen = np.arange(len(p)), p.argmax(1)
+            self._agrees.append(chosen == q.argmax(1))
+            self._is_sure.append(p[rows, chosen] > math.log(SURE))
+            self._losses.append(-q[rows[: len(following)], following])
+            self._source_losses.append(-p[rows[: len(following)], following])
+            wanted, found = torch.from_numpy(p), torch.from_numpy(q)
+            self._kl.append(found.sub_(wanted).mul_(wanted.exp_()).sum(1).neg().numpy())
+
+    @property
+    def by_position(self) -> Array:
+        return _joined(self._kl)
 
     @property
     def kl(self) -> float:
-        """NaN, which passes no limit, if nothing was scored."""
-        return float(np.maximum(self._sums[0] / self._positions, 0)) if self._positions else math.nan
+        return float(np.maximum(_mean(self.by_position), 0))
+
+    @property
+    def are_finite(self) -> bool:
+        return math.isfinite(self.kl) and bool(np.isfinite(_joined(self._losses + self._source_losses)).all())
 
     def summary(self) -> dict[str, float | None]:
-        """None stands for a value that is not finite, which JSON cannot hold."""
         with np.errstate(all="ignore"):
-            top1, (build, source) = self._sums[1] / self._positions, np.exp(self._sums[2:] / self._predicted)
-        values = {"kl": self.kl, "top1": top1, "perplexity": build, "source_perplexity": source}
-        return {name: float(f"{value:.6g}") if math.isfinite(value) else None for name, value in values.items()}
+            build, source = (np.exp(_mean(_joined(own))) for own in (self._losses, self._source_losses))
+        values = {"kl": self.kl, "top1": _mean(_joined(self._agrees)), "perplexity": build, "source_perplexity": source}
+        return {name: rounded(value) for name, value in values.items()}
+
+    def spread(self) -> Json:
+        """The KL's interval and its tail, and the agreement where the source is sure."""
+        if not self.are_finite:
+            return {"kl_interval": None, "kl_runs": [], "kl_p99": None, "top1_sure": None}
+        kl, is_sure = self.by_position, _joined(self._is_sure) > 0
+        count = min(max(self._samples, _FEWEST_RUNS), _MOST_RUNS, len(kl))
+        runs = [float(own.mean()) for own in np.array_split(kl, count)]
+        return {
+            "kl_interval": [rounded(max(self.kl + side * half_width(runs), 0)) for side in (-1, 1)],
+            "kl_runs": list(map(rounded, runs)),
+            "kl_p99": rounded(max(float(np.quantile(kl, 0.99)), 0)),
+            "top1_sure": rounded(_mean(_joined(self._agrees)[is_sure])) if is_sure.sum() >= _FEWEST_SURE else None,
+        }

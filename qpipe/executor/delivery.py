@@ -13,6 +13,7 @@ from qpipe.plan.output import check_output, check_same_source
 from qpipe.report.card import is_unedited, model_card
 from qpipe.report.folder import CARD, MODEL, PAGE, PARTIAL, REPORT, folder_of, read_report
 from qpipe.report.page import build_page
+from qpipe.report.verdict import grade_notes
 from qpipe.support.files import Json, files_in, flush, locked, write_json, write_text
 from qpipe.support.hashing import file_hash, is_quick, remember
 from qpipe.support.quiet import working
@@ -49,8 +50,10 @@ def _set_aside(report: Json, earlier: Json, output: Path) -> None:
 
 def _keep_verdict(report: Json, earlier: Json) -> None:
     """A run that stops early does not unverify the very same build of the same source."""
-    if "verify" not in report["stages"] and all(earlier.get(key) == report[key] for key in ("files", "source")):
+    is_same = earlier.get("files") == report["files"] and earlier["source"]["sha256"] == report["source"]["sha256"]
+    if "verify" not in report["stages"] and is_same:
         report.update(verify=earlier["verify"], benchmark=earlier["benchmark"])
+        report["notes"] += grade_notes(report) if report["verify"].get("grade") else []
         report["settings"] |= {key: earlier["settings"][key] for key in ("verify", "benchmark")}  # those of the figures
         report["paths"] = {key: own for key, own in report["paths"].items() if key != _TEXT}
         report["paths"] |= {key: own for key, own in earlier.get("paths", {}).items() if key == _TEXT}

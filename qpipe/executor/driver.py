@@ -15,6 +15,7 @@ from qpipe.plan.keys import finished_marks
 from qpipe.plan.output import check_same_source
 from qpipe.plan.types import Plan
 from qpipe.report.folder import read_report
+from qpipe.support import progress
 from qpipe.support.files import Json, read_json, write_text
 from qpipe.support.quiet import working
 
@@ -32,6 +33,7 @@ def execute(plan: Plan) -> Json:
 
     with computed(plan, check) as (job, report):
         if "export" in report["stages"]:
+            progress.begin("delivering the build")
             deliver(job, report, plan.output)
     return report
 
@@ -55,6 +57,7 @@ def computed(
             from qpipe.executor.dvc_job import DvcJob  # DVC takes a second to import, which `until=plan` is spared
 
             start = time.monotonic()  # fetching and hashing the source count as loading it
+            progress.begin("fetching and hashing the source")
             with working():
                 inputs = write_job(plan, plan.settings.stages, job, tried)
             if check:
@@ -63,6 +66,7 @@ def computed(
             for stage in plan.settings.stages:
                 if stage == first_slow:
                     tried()
+                progress.begin(stage)
                 dvc.reproduce(stage)
                 write_text(marks[stage], "")
                 seconds[stage], start = time.monotonic() - start, time.monotonic()

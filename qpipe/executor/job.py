@@ -55,6 +55,7 @@ def write_job(plan: Plan, stages: tuple[str, ...], job: JobFolder, preflight: Ca
     facts = {
         "source": str(plan.source.folder),
         "texts": texts,
+        "task_files": plan.tasks and plan.tasks.files,
         "stamps": stamps,
         "threads": plan.threads,
         "output": str(plan.output),

@@ -11,6 +11,7 @@ from qpipe.config import overrides
 from qpipe.config.catalog import GROUPS, read_yaml
 from qpipe.config.schema import STAGES, UPSTREAM, Settings
 from qpipe.errors import refusal
+from qpipe.report.figures import fastest_mode
 from qpipe.support.files import Json
 
 FOLDER, METRICS, PARAMS = "outputs", "metrics.json", "params.yaml"
@@ -82,7 +83,7 @@ def read_params() -> tuple[dict[str, Any], list[str]]:
 
 
 def metrics_of(report: Json) -> Json:
-    verify, modes = report["verify"], (report["benchmark"] or {}).get("modes", {})
-    speed = max((mode["tokens_per_second"] for mode in modes.values()), default=None)
+    verify, speed = report["verify"], fastest_mode(report["benchmark"])[1].get("tokens_per_second")
     figures = {key: report[key] for key in ("format_version", "size_bytes", "bits_per_weight")}
-    return figures | {key: verify[key] for key in ("passed", "kl", "top1", "perplexity")} | {"tokens_per_second": speed}
+    figures |= {key: verify[key] for key in ("passed", "grade", "kl", "top1", "perplexity")}
+    return figures | {"tokens_per_second": speed}

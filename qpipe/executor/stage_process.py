@@ -8,6 +8,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from qpipe.config.schema import UPSTREAM, BenchmarkSettings
 from qpipe.errors import failure, refusal
@@ -15,11 +16,14 @@ from qpipe.executor.child import DRIVER, serve
 from qpipe.executor.folder import JobFolder, using_cache
 from qpipe.executor.outputs import LISTING, Listing, is_intact, listed_hashes
 from qpipe.stages import Stage
+from qpipe.support import progress
 from qpipe.support.environment import cache_folder
 from qpipe.support.files import Json, files_in, locked, read_json, write_json
 from qpipe.support.hashing import digest, stamp
-from qpipe.support.progress import say
 from qpipe.support.quiet import timing, working
+
+if TYPE_CHECKING:
+    from qpipe.targets.base import Target
 
 STEPS = ("preflight", "score", "time")  # what else runs in a process of its own
 DVC_STATE = "QPIPE_DVC_STATE"
@@ -35,6 +39,7 @@ def scratch_folder(name: str, job: JobFolder) -> Path:
 def run_stage(name: str, job: JobFolder) -> int:
     if not job.inputs(name).exists():
         raise refusal(f"{job.inputs(name)} does not exist.", "run stages through `qpipe model=...` or `dvc repro`.")
+    progress.begin(name)
     return serve(name, job, lambda: _in_turn(name, job))
 
 
@@ -68,13 +73,22 @@ def _step(name: str, job: JobFolder) -> None:
             code = Path(inputs["source"]) if inputs["runs_own_code"] else None
             target.preflight_class(read_json(side_files / "config.json"), code)
         write_json(job.result(name), {"format_version": 1, "notes": turn_end_notes(side_files)})
-    elif name == "time":
-        settings = BenchmarkSettings(**inputs["settings"])
-        write_json(job.result(name), target.benchmark(Path(inputs["build"]), settings, inputs["threads"]))
     else:
-        from qpipe.targets.scoring import score_build
+        write_json(job.result(name), _measure(name, job, target, inputs))
 
-        write_json(job.result(name), score_build(target, job.output("load"), job.state, inputs))
+
+def _measure(name: str, job: JobFolder, target: "Target", inputs: Json) -> Json:
+    from qpipe.model.source import SourceModel
+
+    source = SourceModel(job.output("load"), Path(inputs["source"]))
+    if name == "time":
+        from qpipe.targets.baseline import time_beside_source
+
+        settings = BenchmarkSettings(**inputs["settings"])
+        return time_beside_source(target, Path(inputs["build"]), source, settings, job.state, inputs["threads"], False)
+    from qpipe.targets.audit import audit
+
+    return audit(target, source, job.state, inputs)
 
 
 def _hide_torch() -> None:
@@ -111,9 +125,8 @@ def _compute(name: str, job: JobFolder, facts: Json, scratch: Path) -> None:
         for unfinished in list(folder.glob(".*")):
             unfinished.unlink()
     listing, texts = Listing(out, facts["threads"]), [Path(path) for path in facts["texts"].get(name, [])]
-    stage = Stage(
-        read_json(job.inputs(name)), Path(facts["source"]), texts, job.root, out, work, facts["threads"], listing.add
-    )
+    places = Path(facts["source"]), texts, job.root, out, work
+    stage = Stage(read_json(job.inputs(name)), *places, facts["threads"], listing.add, facts["task_files"])
     _check_unchanged(facts, scratch)
     importlib.import_module(f"qpipe.stages.{name}").run(stage)
     _check_unchanged(facts, scratch)
@@ -126,12 +139,12 @@ def _check_parts(name: str, parts: list[Path], work: Path) -> None:
     from qpipe.checkpoint.saving import is_sound
 
     if damaged := [path for path in parts if not is_sound(path)]:
-        say(f"{name}: {len(damaged)} file(s) of an interrupted run are damaged, and are computed again")
+        progress.say(f"{name}: {len(damaged)} file(s) of an interrupted run are damaged, and are computed again")
         shutil.rmtree(work, ignore_errors=True)
         for path in damaged:
             path.unlink()
     if done := sum(path.match("block-????.safetensors") for path in parts if path not in damaged):
-        say(f"{name}: resuming, with {done} block(s) done")
+        progress.say(f"{name}: resuming, with {done} block(s) done")
 
 
 def _check_unchanged(facts: Json, scratch: Path) -> None:

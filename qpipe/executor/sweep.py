@@ -125,7 +125,7 @@ def _stage_keys(plan: Plan, model: str) -> dict[str, str]:
             sorted((plan.formats | plan.unused_formats).items()),
         ),
         "export": target.identity("export"),
-        "verify": (target.identity("verify"), plan.scoring, plan.max_kl),
+        "verify": (target.identity("verify"), plan.scoring, plan.max_kl, own.verify),
         "benchmark": (own.benchmark, own.threads, own.until),
     }
     keys, key = {}, ""

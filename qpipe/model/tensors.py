@@ -74,6 +74,10 @@ class TensorMap:
         info = self.info(name)
         return name in self.updates or info.encoding is not None or info.dtype in BLOCK_DTYPES
 
+    @property
+    def float_bytes(self) -> int:
+        return sum(map(self.float_size, self.used))
+
     def float_size(self, name: str) -> int:
         """The bytes of a tensor in a build that leaves it float."""
         info, count = self.info(name), math.prod(self.used[name].shape)

@@ -10,11 +10,14 @@ from qpipe.plan.effort import with_normal
 from qpipe.plan.types import Plan, Text
 from qpipe.solver.costs import CLASS_BYTES, TOWERS_AT_ONCE, activation_bytes, pass_cost
 from qpipe.solver.methods import Cost
+from qpipe.support import machine
 from qpipe.support.speed import flops_a_thread
+from qpipe.targets.timings import memory_to_time
 
 _HASHED_A_SECOND = 8e8  # bytes a thread
 _WRITTEN_A_SECOND = 2.5e8  # written and hashed
 _IMAGE_TOKENS, _PATCHES = 400, 4096  # of verify's picture, about
+_ANSWERS, _TASK_TOKENS = 6, 100  # whole answers that verify generates, and the length of a task's, about
 _ENCODING_BYTES = 0.7e9  # a vision part's activations for one row
 
 
@@ -66,7 +69,21 @@ def stage_costs(plan: Plan) -> dict[str, Cost]:
     encoding, scored = (_encoding_cost(plan, text) for text in (plan.calibration, scoring))
     calibrate = Cost(calibrate.seconds + encoding.seconds, max(calibrate.memory, encoding.memory), disk=calibrate.disk)
     passes += int(2 * scoring.image_share * scoring.tokens)
-    timed = timing.runs + 1
+    verify, floats = plan.settings.verify, plan.tensors.float_bytes
+    long_prompt, answered = min(verify.long_prompt, info.max_positions), _ANSWERS * verify.answer_tokens
+    passes += 2 * long_prompt + (plan.tasks.characters // 2 if plan.tasks else 0)  # two models, 4 characters a token
+    answered += 2 * _TASK_TOKENS * plan.tasks.generations if plan.tasks else 0
+    longest = max(scoring.length, long_prompt)
+    times_source = plan.timing.time_source and memory_to_time(floats) < machine.free_memory()
+
+    def timing_cost(weights: float) -> Cost:
+        a_run = timing.prompt_tokens * a_token + 2 * timing.new_tokens * decoding * weights / size
+        return Cost(3 + blocks * 0.1 + (timing.runs + 1) * a_run, 0.3e9 + 1.2 * weights)
+
+    benchmark = timing_cost(size)
+    if times_source:
+        seconds = benchmark.seconds + timing_cost(floats).seconds + 2 + floats / _WRITTEN_A_SECOND
+        benchmark = Cost(seconds, max(CLASS_BYTES, timing_cost(floats).memory))
     quantize = plan.method.cost(info, quant, tokens, plan.threads)
     if plan.calibration and plan.calibration.normal_samples:
         quantize = with_normal(quantize, plan.method, plan.settings, info)
@@ -80,15 +97,17 @@ def stage_costs(plan: Plan) -> dict[str, Cost]:
         "quantize": quantize,
         "export": Cost(2 + size / _WRITTEN_A_SECOND, CLASS_BYTES),
         "verify": Cost(
-            15 + blocks * 0.4 + passes * a_token + 100 * decoding + 12 * 1e-9 * info.parameters + 2 * scored.seconds,
+            15
+            + blocks * 0.4
+            + passes * a_token
+            + (100 + answered) * decoding
+            + 12 * 1e-9 * info.parameters
+            + 2 * scored.seconds,
             CLASS_BYTES
             + max(4 * info.group_parameters, plan.target.layout.running_memory(info, size))
             + 8 * logits
-            + 6 * scoring.length**2  # attention's masks
-            + 4 * activation_bytes(info, scoring.length),
+            + 6 * longest**2  # attention's masks
+            + 4 * activation_bytes(info, longest),
         ),
-        "benchmark": Cost(
-            3 + blocks * 0.1 + timed * (timing.prompt_tokens * a_token + 2 * timing.new_tokens * decoding),
-            0.3e9 + 1.2 * size,
-        ),
+        "benchmark": benchmark,
     }

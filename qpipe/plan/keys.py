@@ -7,6 +7,7 @@ from pathlib import Path
 from qpipe.checkpoint.origin import origin_of
 from qpipe.checkpoint.source import PROCESSOR_FILES
 from qpipe.config.schema import UPSTREAM
+from qpipe.evaluate.questions import prose
 from qpipe.model.survey import OWN_CODE
 from qpipe.plan.types import Plan, Text
 from qpipe.solver.calibration.rows import file_kind
@@ -40,6 +41,7 @@ def stage_code(plan: Plan, stage: str) -> tuple[list[str], tuple[str, ...]]:
         "_calibrate": plan.needs == "nothing",
         "_encode_images": plan.calibration is None or plan.calibration.images == 0,
         "_score_images": plan.scoring.images == 0,
+        "run_tasks": plan.tasks is None,
         "_image_prompt": not plan.tensors.towers,
         "_collect": plan.needs != "statistics",
         "_with_normal": not (plan.calibration and plan.calibration.normal_samples),
@@ -70,6 +72,18 @@ def text_inputs(text: Text) -> Json:
     cut = {"column": text.source.column, "windows": text.samples, "length": text.length}
     cut |= {"normal_windows": text.normal_samples} if text.normal_samples else {}
     return {"files": files, **cut, "images": images}
+
+
+def verdict_inputs(plan: Plan) -> Json:
+    verify = plan.settings.verify
+    tasks = plan.tasks and {
+        "digest": plan.tasks.digest,
+        "limit": verify.task_limit,
+        "min_recovery": verify.min_recovery,
+    }
+    limits = {"max_kl": plan.max_kl, "untrained_max_kl": plan.untrained_max_kl}
+    asked = {"answer_tokens": verify.answer_tokens, "long_prompt": verify.long_prompt, "tasks": tasks}
+    return {"text": text_inputs(plan.scoring), **limits, **asked}
 
 
 def preflight_facts(plan: Plan) -> Json:
@@ -124,13 +138,14 @@ def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
         return {**own, "target": target.identity("export") | origin}
 
     def verify() -> Json:
-        own = header("verify", *_RUNNING, *_TOKENIZING, *target.libraries)
+        own = header("verify", *_RUNNING, *_TOKENIZING, *target.libraries, *["lm_eval"] * bool(plan.tasks))
         on_device = {"target": target.identity("verify"), "cpu": machine.cpu_name()}
-        return {**own, **on_device, "text": text_inputs(plan.scoring), "max_kl": plan.max_kl}
+        return {**own, **on_device, **verdict_inputs(plan), "prose": digest(prose())}
 
     def benchmark() -> Json:
         on_device = {"target": target.identity("benchmark"), "cpu": machine.cpu_name(), "threads": plan.threads}
-        timed = {"trusted": OWN_CODE in plan.info.traits, **asdict(settings.benchmark)}
+        timed = {"trusted": OWN_CODE in plan.info.traits, **asdict(replace(plan.timing, context_tokens=None))}
+        timed["source"] = digest(load()["manifest"]) if plan.timing.time_source else None
         return {**header("benchmark", *target.libraries), **on_device, **timed}
 
     makers = {make.__name__: make for make in (load, calibrate, quantize, export, verify, benchmark)}

@@ -22,6 +22,7 @@ from qpipe.plan.reading import Reader
 from qpipe.plan.recipe import check_recipe, check_target_settings, choose_method, needs_of, within_reach
 from qpipe.plan.resources import check_resources
 from qpipe.plan.suiting import read_for
+from qpipe.plan.tasks import plan_tasks
 from qpipe.plan.types import Estimates, Plan
 from qpipe.plan.vision import obstacle_to_images
 from qpipe.support import machine
@@ -57,7 +58,7 @@ def _without_collections() -> Iterator[None]:
 
 
 def _plan(settings: Settings, mappings: Sequence[Mapping], delivers: bool, runs_here: bool) -> tuple[Plan, Estimates]:
-    findings, quant = Findings(), settings.quant
+    findings, quant, scores = Findings(), settings.quant, "verify" in (settings.stages or STAGES)
 
     def attempt(step: Callable[[], T]) -> T | None:
         with findings.collect():
@@ -111,6 +112,8 @@ def _plan(settings: Settings, mappings: Sequence[Mapping], delivers: bool, runs_
     if info and scoring:
         scoring_plan = texts.scoring_text(scoring, settings.verify, info, findings)
 
+    tasks = attempt(lambda: plan_tasks(settings.verify)) if scores else None
+
     output = output_folder(settings)
     if delivers:
         attempt(lambda: check_output(output, source.places if source else []))
@@ -133,7 +136,7 @@ def _plan(settings: Settings, mappings: Sequence[Mapping], delivers: bool, runs_
     threads = settings.threads or machine.cores()
     texts_planned = calibration_plan, scoring_plan
     plan = Plan(settings, source, reading, mappings, target, *solver, formats, *texts_planned, output, threads, budget)
-    plan = replace(plan, unused_formats=unused)
+    plan = replace(plan, unused_formats=unused, tasks=tasks)
     estimates = check_resources(plan, findings if runs_here else Findings(), delivers)
     note_long_run(settings, plan.info, estimates.seconds, findings)
     findings.raise_problems()
@@ -143,14 +146,15 @@ def _plan(settings: Settings, mappings: Sequence[Mapping], delivers: bool, runs_
 
 def plan_source(settings: Settings, mappings: Sequence[Mapping]) -> Plan:
     """To load a model and score other builds against it. It is read as for a target that takes it, if one does."""
-    common = replace(settings, until="load", calib=CalibSettings())
+    common, tasks = replace(settings, until="load", calib=CalibSettings()), plan_tasks(settings.verify)
     try:
         floats = replace(common, quant=QuantSettings("none"), target=TargetSettings("openvino", "none"))
-        return make_plan(floats, mappings, delivers=False)[0]
+        plan = make_plan(floats, mappings, delivers=False)[0]
     except Refusal:
         quant = QuantSettings("int8", bits=8, symmetric=True)
         by_class = replace(common, quant=quant, target=TargetSettings("compressed_tensors", "none"))
-        return make_plan(by_class, mappings, delivers=False)[0]
+        plan = make_plan(by_class, mappings, delivers=False)[0]
+    return replace(plan, tasks=tasks)
 
 
 def with_located_tensors(plan: Plan) -> Plan:

@@ -110,6 +110,9 @@ def check_timed_length(timing: BenchmarkSettings, info: ModelInfo, findings: Fin
     if length > max(info.max_positions, 0 if info.has_position_table else usual.prompt_tokens + usual.new_tokens):
         cause = f"the benchmark's {length} tokens are past the model's {info.max_positions} positions."
         findings.refuse(cause, "lower benchmark.prompt_tokens or benchmark.new_tokens.")
+    if (timing.context_tokens or 0) > info.max_positions:
+        cause = f"benchmark.context_tokens={timing.context_tokens} is past the model's {info.max_positions} positions."
+        findings.refuse(cause, f"set benchmark.context_tokens={info.max_positions} or less.")
 
 
 def _length(group: str, asked: int | None, info: ModelInfo, findings: Findings) -> int:

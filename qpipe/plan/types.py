@@ -1,13 +1,14 @@
 """What planning decides."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from qpipe.checkpoint.source import Source
 from qpipe.config.mapping import Mapping
-from qpipe.config.schema import Settings
+from qpipe.config.schema import BenchmarkSettings, Settings
+from qpipe.evaluate.grades import BROKEN_KL
 from qpipe.formats import Format
 from qpipe.model.info import ModelInfo
 from qpipe.model.tensors import TensorMap
@@ -17,7 +18,10 @@ from qpipe.solver.budget import Budget
 from qpipe.solver.calibration.image_rows import read_image_rows
 from qpipe.solver.calibration.sources import TextSource
 from qpipe.solver.methods import Method, Needs
+from qpipe.support import units
+from qpipe.support.files import Json
 from qpipe.targets.base import Loading, Target
+from qpipe.targets.timings import memory_to_time
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,15 @@ class Text:
 
 
 @dataclass(frozen=True)
+class Tasks:
+    files: Json  # where they are
+    digest: str  # of their settings, code and requests
+    names: tuple[str, ...]
+    characters: int  # in all their prompts
+    generations: int
+
+
+@dataclass(frozen=True)
 class Plan:
     settings: Settings
     source: Source
@@ -66,6 +79,7 @@ class Plan:
     unused_formats: dict[str, Format] = field(default_factory=dict)  # solved, but left float by the target
     command: str = ""  # that makes this build
     runtimes: dict[str, Loading] = field(default_factory=dict)
+    tasks: Tasks | None = None
 
     @property
     def info(self) -> ModelInfo:
@@ -96,6 +110,18 @@ class Plan:
     def max_kl(self) -> float:
         chosen = self.settings.verify.max_kl
         return self.settings.quant.max_kl if chosen is None else chosen
+
+    @property
+    def untrained_max_kl(self) -> float:
+        """Random weights have no slack, so fewer than 4 bits take any such model past the usual limit."""
+        is_usual = self.settings.verify.max_kl is None and self.max_kl == BROKEN_KL
+        return 3.0 if is_usual and self.settings.quant.bits in (2, 3) else self.max_kl
+
+    @property
+    def timing(self) -> BenchmarkSettings:
+        """The source is not timed if that would pass max_memory."""
+        own, limit = self.settings.benchmark, units.parse_size(self.settings.max_memory or "")
+        return replace(own, time_source=False) if limit and limit < memory_to_time(self.tensors.float_bytes) else own
 
 
 @dataclass(frozen=True)

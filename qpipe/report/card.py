@@ -6,7 +6,8 @@ from typing import Any
 
 import yaml
 
-from qpipe.report.summary import calibrated_on, number, reference_of, runtime_rows
+from qpipe.report.figures import kl_interval, number, task_lines
+from qpipe.report.summary import answers_of, calibrated_on, reference_of, runtime_rows
 from qpipe.support import units
 from qpipe.support.files import Json
 from qpipe.support.hashing import digest
@@ -45,11 +46,14 @@ def results_of(report: Json) -> dict[str, Any]:
     text = verify["text"]
     return rows | {
         "Verification": f"{'passed' if verify['passed'] else 'FAILED'} in {verify['runtime']}",
-        "KL to the source": number(verify["kl"]),
+        "Grade": verify.get("grade"),
+        "KL to the source": number(verify["kl"]) + f" (95% interval {kl_interval(verify)})" * bool(kl_interval(verify)),
         **{f"KL {label}": number(kl) for label, kl in verify.get("other_kl", {}).items()},
         "The reference is": reference_of(verify),
         "Top-1 agreement": number(verify["top1"], ".1%"),
         "Perplexity": f"{number(verify['perplexity'])} (the source's: {number(verify['source_perplexity'])})",
+        "Answers": answers_of(verify),
+        **task_lines(verify),
         "Scored on": f"{text['windows']} x {text['length']} tokens of {text['source']}",
     }
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from qpipe.report.figures import number
 from qpipe.report.points import Point, front
-from qpipe.report.summary import number
 from qpipe.support import units
 from qpipe.support.files import Json
 

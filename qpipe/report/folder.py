@@ -6,18 +6,18 @@ from qpipe.errors import QpipeError
 from qpipe.support.files import Json, check_version, files_in, read_json
 
 FORMAT_VERSION = 1
-PRODUCER = "qpipe"
+PRODUCER, AUDITOR = "qpipe", "qpipe verify"
 MODEL, REPORT, PAGE, CARD = "model", "report.json", "report.html", "README.md"
 PARTIAL = ".qpipe-partial"  # a delivery in progress, or one that was killed
 
 
-def read_report(output: Path) -> Json | None:
-    """None unless the folder is a qpipe build's."""
+def read_report(output: Path, producer: str = PRODUCER) -> Json | None:
+    """None unless the folder is a qpipe build's, or has a report of that other producer."""
     try:
         report = read_json(output / REPORT)
     except QpipeError:
         return None
-    return check_version(report, FORMAT_VERSION, output / REPORT) if report.get("producer") == PRODUCER else None
+    return check_version(report, FORMAT_VERSION, output / REPORT) if report.get("producer") == producer else None
 
 
 def folder_of(report: Json, output: Path) -> Path:

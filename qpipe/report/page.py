@@ -6,10 +6,13 @@ from pathlib import Path
 
 import jinja2
 
-from qpipe.report import charts
-from qpipe.report.points import HEADINGS, Point, comparable, table_rows
+from qpipe.evaluate import grades
+from qpipe.report import charts, figures, summary, verdict
+from qpipe.report.choosing import picks_of
+from qpipe.report.points import Point, comparable
 from qpipe.report.solver import choices
-from qpipe.report.summary import runtime_rows, summary_rows, verdict_problems
+from qpipe.report.table import HEADINGS, table_rows
+from qpipe.support import units
 from qpipe.support.files import Json
 
 
@@ -17,8 +20,10 @@ def render(template: str, title: str, points: Sequence[Point], folder: Path | No
     """Links to the builds' own pages are from `folder`."""
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     pages = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    pages.globals |= {"charts": charts, "choices": choices, "problems_of": verdict_problems, "stages_of": summary_rows}
-    pages.globals["runtimes_of"] = runtime_rows
+    pages.globals |= {
+        own.__name__.rpartition(".")[2]: own for own in (charts, figures, grades, summary, units, verdict)
+    }
+    pages.globals |= {"choices": choices, "picks_of": picks_of}
     return pages.get_template(template).render(
         title=title,
         points=points,

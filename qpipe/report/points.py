@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qpipe.report.summary import number
-from qpipe.support import units
+from qpipe.evaluate import grades
+from qpipe.report.figures import fastest_mode
 from qpipe.support.files import Json
 from qpipe.support.hashing import digest
-
-HEADINGS = ("build", "status", "size", "KL", "top-1", "perplexity", "tokens/s", "best for its")
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,14 +25,30 @@ class Point:
         return self.report["verify"].get(key) if self.report else None
 
     @property
+    def grade(self) -> str | None:
+        """A verdict of an earlier release has none, and gets the one that its KL gives."""
+        if self.score("grade") or self.score("kl") is None:
+            return self.score("grade")
+        return grades.grade_of({"kl": self.score("kl")})[0]
+
+    @property
+    def is_broken(self) -> bool:
+        return self.grade == grades.BROKEN
+
+    @property
+    def is_good(self) -> bool:
+        """Fit to ship, and within the user's limits."""
+        return self.grade in grades.FIT_TO_SHIP and self.status != "failed" and self.score("passed") is not False
+
+    @property
     def size(self) -> int | None:
         return (self.report and self.report["size_bytes"]) or None
 
     @property
     def fastest(self) -> tuple[float | None, str | None]:
         """The speed, and the benchmark's mode that had it."""
-        modes = ((self.report and self.report["benchmark"]) or {}).get("modes", {})
-        return max(((mode["tokens_per_second"], name) for name, mode in modes.items()), default=(None, None))
+        name, mode = fastest_mode(self.report and self.report["benchmark"])
+        return mode.get("tokens_per_second"), name
 
     @property
     def speed(self) -> float | None:
@@ -42,9 +56,10 @@ class Point:
 
 
 def basis_of(report: Json) -> str:
-    """Errors can be compared only from one source, on one text."""
-    text, asked = report["verify"]["text"], report["settings"]["verify"]["seq_len"]
-    return digest([report["source"]["sha256"], text["files"], text["windows"], asked])
+    """Errors can be compared only from one source, on the same tokens, and with the same treatment of activations."""
+    verify, text = report["verify"], report["verify"]["text"]
+    is_as_run = verify.get("scored_as_run", "grade" not in verify and verify["runtime"].startswith("llama.cpp"))
+    return digest([report["source"]["sha256"], text["files"], text["windows"], text["length"], is_as_run])
 
 
 def comparable(points: Sequence[Point]) -> list[list[Point]]:
@@ -62,8 +77,8 @@ COSTS: dict[str, Callable[[Point], float | None]] = {
 
 
 def front(points: Sequence[Point], axis: str) -> list[Point]:
-    """Those for which no other is as cheap and has less error, or is cheaper and has as little. Failed ones are out."""
-    ranked = [((cost, own.score("kl")), own) for own in points if own.status != "failed" and (cost := COSTS[axis](own))]
+    """Of the good ones, those for which no other is as cheap and has less error, or is cheaper and has as little."""
+    ranked = [((cost, own.score("kl")), own) for own in points if own.is_good and (cost := COSTS[axis](own))]
     found, best = [], (math.inf, math.inf)
     for figures, point in sorted(ranked, key=lambda item: item[0]):
         if figures[1] < best[1] or figures == best:
@@ -80,13 +95,3 @@ def fronts_of(points: Sequence[Point]) -> dict[Point, str]:
             for point in front(group, axis):
                 found.setdefault(point, []).append(axis)
     return {point: ", ".join(found.get(point, [])) for point in points}
-
-
-def table_rows(points: Sequence[Point]) -> list[list[str]]:
-    return [
-        [
-            *(own.name, own.status, units.size(own.size) if own.size else "n/a", number(own.score("kl"))),
-            *(number(own.score("top1"), ".1%"), number(own.score("perplexity")), number(own.speed), fronts),
-        ]
-        for own, fronts in fronts_of(points).items()
-    ]

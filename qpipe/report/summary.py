@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from qpipe.errors import Problem
+from qpipe.report.figures import against_source, kl_interval, number, task_lines
 from qpipe.support import units
 from qpipe.support.files import Json
 
@@ -12,10 +12,6 @@ _EARLIER = {
     False: ", failed verification in an earlier run",
 }
 _LOADS = {True: "yes", False: "no", None: "not known"}
-
-
-def number(value: float | None, form: str = ".4g") -> str:
-    return "n/a" if value is None else format(value, form)
 
 
 def _mixture(report: Json) -> list[str]:
@@ -55,42 +51,44 @@ def summary_rows(report: Json) -> list[tuple[str, str, str]]:
             units.size(report["size_bytes"]) + ("" if "verify" in report["stages"] else _EARLIER[verify["passed"]])
         ],
     }
-    if verify["passed"] is not None:
-        results["verify"] = [
-            f"{'passed' if verify['passed'] else 'FAILED'} in {verify['runtime']}",
-            f"KL {number(verify['kl'])} (limit {verify['quality']['max_kl']:g}), top-1 {number(verify['top1'], '.1%')}",
-            f"perplexity {number(verify['perplexity'])} (source {number(verify['source_perplexity'])})",
-            *(f"KL {number(kl)} {label}" for label, kl in verify.get("other_kl", {}).items()),
-            *(f"the reference is {own}" for own in [reference_of(verify)] if own),
-        ]
-    if report["benchmark"]:
-        results["benchmark"] = [
-            f"{mode}: {timed['tokens_per_second']:.1f} tokens/s, "
-            f"first token {timed['first_token_seconds'] * 1000:.0f} ms, "
-            f"load {timed['load_seconds']:.1f} s, {units.size(timed['peak_memory_bytes'])}"
-            for mode, timed in report["benchmark"]["modes"].items()
-        ] or ["not measured: this machine cannot run the target's runtime"]
+    results |= {"verify": verdict_lines(verify), "benchmark": timing_lines(report)}
     return [
         (stage, "cached" if run["cached"] else units.duration(run["seconds"]), "\n".join(results[stage]))
         for stage, run in report["stages"].items()
     ]
 
 
-def verdict_problems(report: Json) -> list[Problem]:
-    """Why verification failed; empty if it did not."""
-    verify = report["verify"]
-    if verify["passed"] is not False:
+def answers_of(verify: Json) -> str | None:
+    own = verify.get("behaviour") or {"judged": 0}
+    return f"{own['missed']} of {own['judged']} answers are worse than the source's" if own["judged"] else None
+
+
+def verdict_lines(verify: Json) -> list[str]:
+    if verify["passed"] is None:
         return []
-    fix = "do not ship this build: the export or the runtime is at fault, not the recipe. Report it with report.json."
-    missed = [f"{check['name']}: {check['detail']}" for check in verify["fidelity"]["checks"] if not check["passed"]]
-    problems = [Problem("the fidelity gate failed.\n       " + "\n       ".join(missed), fix)] if missed else []
-    quality = verify["quality"]
-    if not quality["passed"] and not (missed and verify["kl"] is None):
-        worst = ", ".join(f"{name} ({report['layers'][name]['error']:.2g})" for name in quality["worst_layers"])
-        scored = {"": verify["kl"], **verify.get("other_kl", {})}
-        label = next((label for label, kl in scored.items() if kl is None or kl > quality["max_kl"]), "")
-        found = f"KL {number(scored[label])} {label}".strip()
-        cause = f"the quality gate failed: {found} is over the limit of {quality['max_kl']:g}."
-        fix = "keep the worst layers float with quant.ignored, use a finer recipe, or raise verify.max_kl."
-        problems.append(Problem(cause + (f"\n       The largest relative errors: {worst}." if worst else ""), fix))
-    return problems
+    interval = f"95% interval {kl_interval(verify)}, " * bool(kl_interval(verify))
+    lines = [
+        f"{'passed' if verify['passed'] else 'FAILED'} in {verify['runtime']}",
+        verify.get("grade") and f"grade: {verify['grade']}",
+        f"KL {number(verify['kl'])} ({interval}limit {verify['quality']['max_kl']:g}), "
+        f"top-1 {number(verify['top1'], '.1%')}",
+        f"perplexity {number(verify['perplexity'])} (source {number(verify['source_perplexity'])})",
+        *(f"KL {number(kl)} {label}" for label, kl in verify.get("other_kl", {}).items()),
+        answers_of(verify),
+        *(f"{name}: {text}" for name, text in task_lines(verify).items()),
+        reference_of(verify) and f"the reference is {reference_of(verify)}",
+    ]
+    return list(filter(None, lines))
+
+
+def timing_lines(report: Json) -> list[str]:
+    if not (timed := report["benchmark"]):
+        return []
+    lines = [
+        f"{mode}: {own['tokens_per_second']:.1f} tokens/s, first token {own['first_token_seconds'] * 1000:.0f} ms, "
+        f"load {own['load_seconds']:.1f} s, {units.size(own['peak_memory_bytes'])}"
+        for mode, own in timed["modes"].items()
+    ] or ["not measured: this machine cannot run the target's runtime"]
+    for own in (own for own in against_source(report) if own.source or own.name.startswith("memory")):
+        lines.append(f"{own.name}: {own.build}" + f" (source {own.source})" * bool(own.source))
+    return lines + [f"the source is not timed: {own}" for own in [timed.get("source", {}).get("reason")] if own]

@@ -1,10 +1,23 @@
 """Greedy tokens from a transformers model and its own cache, whatever its settings for generation are."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from transformers import GenerationConfig
+
+
+@contextmanager
+def generating_with(model: Any, config: Any) -> Iterator[None]:
+    """`generate` would take from the model's own settings all that it is not given."""
+    own = model.generation_config
+    config.update(do_sample=False, use_cache=own.use_cache)
+    model.generation_config = config
+    try:
+        yield
+    finally:
+        model.generation_config = own
 
 
 def greedy_tokens(model: Any, prompt: list[int], count: int, on_token: Callable[[], None] = lambda: None) -> list[int]:
@@ -16,11 +29,7 @@ def greedy_tokens(model: Any, prompt: list[int], count: int, on_token: Callable[
         on_token()
         return scores
 
-    ids, own = torch.tensor([prompt], device=model.device), model.generation_config
-    model.generation_config = GenerationConfig(max_new_tokens=count, do_sample=False, use_cache=own.use_cache)
-    try:
-        return model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[watch])[
-            0, len(prompt) :
-        ].tolist()
-    finally:
-        model.generation_config = own
+    ids = torch.tensor([prompt], device=model.device)
+    with generating_with(model, GenerationConfig(max_new_tokens=count)):
+        whole = model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[watch])
+    return whole[0, len(prompt) :].tolist()

@@ -114,7 +114,7 @@ def from_quantized(
     rooms = placing.rooms_of(max_memory) if is_spread else {}
     named = asked if isinstance(asked, Mapping) else {} if is_spread else {"": asked}
     places = {name: placing.as_device(own) for name, own in named.items()}
-    dtype = _dtype(dtype, stored.config, any(own.type != "cpu" for own in (*places.values(), *rooms)))
+    dtype = activation_type(dtype, stored.config, any(own.type != "cpu" for own in (*places.values(), *rooms)))
 
     model = _empty_model(stored, dtype, trust_remote_code, attn_implementation)
     tensors = stored.tensors(model_basename, settings, use_safetensors)
@@ -170,7 +170,7 @@ def _settings(stored: StoredModel, given: Any, checkpoint_format: str | None) ->
     return settings | ({"checkpoint_format": checkpoint_format} if checkpoint_format else {})
 
 
-def _dtype(asked: torch.dtype | str | None, config: Json, on_gpu: bool) -> torch.dtype:
+def activation_type(asked: torch.dtype | str | None, config: Json, on_gpu: bool) -> torch.dtype:
     if asked in (None, "auto"):
         own = config.get("dtype") or config.get("torch_dtype") or "float32"
         asked = {("float16", False): "bfloat16", ("float32", True): "float16"}.get((own, on_gpu), own)

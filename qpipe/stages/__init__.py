@@ -21,6 +21,7 @@ class Stage:
     work: Path  # kept for resuming, and never stored
     threads: int
     saved: Callable[[Path], None]  # to be told of a finished file in `out`, to hash it meanwhile
+    task_files: Json | None = None  # where inputs["tasks"] are
 
     def model(self) -> "SourceModel":
         from qpipe.model.source import SourceModel

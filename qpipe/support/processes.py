@@ -1,14 +1,17 @@
 """Child processes that do not outlive the run."""
 
+import multiprocessing
 import os
 import subprocess
 import threading
 import time
-from collections.abc import Sequence
-from typing import IO
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from typing import IO, TypeVar
 
 import psutil
 
+T = TypeVar("T")
 _ENDING_WITH_INPUT = 'exec 3<&0; { read _ <&3; kill -9 0; } & exec "$@"'
 
 
@@ -34,3 +37,9 @@ def exit_with_parent(pid: int | None = None) -> None:
 
     watched = pid or os.getppid()
     threading.Thread(target=watch, daemon=True).start()
+
+
+def in_fresh_process(function: Callable[..., T], *arguments: object) -> T:
+    """So that its peak memory is its own, and is given back."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exit_with_parent) as pool:
+        return pool.submit(function, *arguments).result()

@@ -10,20 +10,21 @@ from qpipe.checkpoint.source import Source
 from qpipe.checkpoint.tensors import Array
 from qpipe.config.schema import BenchmarkSettings, QuantSettings, Settings, TargetSettings
 from qpipe.errors import Findings, Problem, nearest
+from qpipe.evaluate.runner import Runner
 from qpipe.formats import FALLBACK, PER_ROW, Format, Fp4Format, Fp8Format, IntegerFormat
 from qpipe.model.info import Linear, ModelInfo
+from qpipe.model.source import SourceModel
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json
-from qpipe.targets.trial import Outcome, Runner, Trial
+from qpipe.targets.trial import Opening, Outcome, Trial
 
 ANY_TYPE = "*"
 TEXT_ONLY = "add model.text_only=true to quantize the language model alone."
 CALLED_BY = {  # the methods that each stage calls: its cache key holds the code that those import
     "preflight": ("preflight", "preflight_class", "preflight_vision"),
     "export": ("export",),
-    "verify": ("runnable", "verify"),
-    "benchmark": ("benchmark",),
-    "compare": ("runnable", "open"),
+    "verify": ("context", "runnable", "verify", "open", "positions_fault"),
+    "benchmark": ("benchmark", "export_float", "export"),
 }
 
 
@@ -38,6 +39,7 @@ class Layout(ABC):
     experts_alike = False  # a budget gives all the model's experts one format
     groups_at_any_bits = False  # its uniform groups have 2 to 8 bits
     groups_at_8_bits = False  # quant.group_size applies to 8-bit weights too
+    drops_old_keys = True  # its runtime's KV cache holds no more than a layer's window
     multiples = (1, 1)  # of a quantized layer's outputs and inputs
 
     def listed_types(self) -> frozenset[str]:
@@ -117,6 +119,7 @@ class Target(ABC):
     keys: ClassVar[tuple[str, ...]] = ()  # those of `target` that it reads, besides the device
     names_origin: ClassVar = False  # its files hold the source's name and licence
     preflight_needs_torch: ClassVar = True  # else `preflight` is tried without, which saves importing it
+    rounds_activations: ClassVar = False  # its runtime always does, so the scores come from the file's weights
     methods: ClassVar[dict[str, str]] = {}  # that work on this target's own graph, by module
 
     def __init__(self, settings: TargetSettings, kv_cache: str | None = None, origin: Json | None = None) -> None:
@@ -161,16 +164,31 @@ class Target(ABC):
     def export(self, model: QuantizedModel, folder: Path, saved: Callable[[Path], None]) -> None:
         """Write the build. Telling `saved` of a large finished file has it hashed while the rest is written."""
 
+    def export_float(self, model: QuantizedModel, folder: Path) -> None:
+        """Write a model that has no quantized layer, for `benchmark` to time."""
+        self.export(model, folder, lambda _: None)
+
     @abstractmethod
     def files_of(self, build: Path) -> list[Path]:
         """Those of a build that `open` takes; none if the folder or the file is of another format."""
 
+    def context(self, info: ModelInfo) -> int:
+        """The tokens up to which the runtime computes the model."""
+        return info.max_positions
+
     def runnable(self, tokens: Array, tokenizer: Any, info: ModelInfo) -> Array:
-        """The scoring samples, as near as the runtime can be given them."""
-        return tokens
+        """Scoring samples, as near as the runtime can be given them."""
+        return tokens[:, : self.context(info)]
 
     @abstractmethod
-    def open(self, build: Path, tokenizer: Any, threads: int, work: Path) -> Runner: ...
+    def open(self, opening: Opening) -> Runner: ...
+
+    def positions_fault(self, build: Path, source: SourceModel) -> str:
+        """How the build's rotary positions differ from the source's, if its files say that they do."""
+        from qpipe.model.survey import with_changes
+        from qpipe.targets.positions import config_difference
+
+        return config_difference(build, with_changes(source.config, source.described.changes))
 
     @abstractmethod
     def verify(self, trial: Trial) -> Outcome: ...

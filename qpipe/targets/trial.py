@@ -1,20 +1,16 @@
-"""What a target is given to verify a build, and what it gives back."""
+"""What a target is given to run and to verify a build, and what it gives back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from qpipe.checkpoint.tensors import Array
 from qpipe.errors import one_line
+from qpipe.evaluate.runner import Question, Runner
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json
-
-SAMPLE_PROMPT = "The capital of France is"
-SAMPLE_TOKENS = 12
 
 
 @dataclass(frozen=True)
@@ -27,21 +23,31 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """What a target is given to verify a build."""
+class Opening:
+    """What a target is given to run a build of any tool's."""
 
     build: Path
-    model: QuantizedModel
-    tokenizer: Any
-    device: str
+    tokenizer: Any  # the source's
     threads: int
-    tokens: Array  # the scoring samples
-    expected: Array  # the dequantized model's logits for the first sample, with float activations
-    emulated: Array | None  # the same with rounded activations, where the recipe has them
-    score: Callable[[int, Array], None]  # takes the runtime's logits for each sample
     work: Path
-    source: Callable[[int], Array]  # the source model's logits for a sample
-    source_sample: list[int]  # its greedy tokens after SAMPLE_PROMPT
+    context: int  # the most tokens that it is asked to hold
+    trusted: bool  # the build's own code may run
+
+
+@dataclass(frozen=True)
+class Trial(Opening):
+    """And to verify one of ours."""
+
+    model: QuantizedModel
+    device: str
+    tokens: Array  # the scoring samples
+    sample: Array  # the first, as near as the runtime can be given it
+    expected: Array  # the dequantized model's logits for that, with float activations
+    emulated: Array | None  # the same with rounded activations, where the recipe has them
+    score: Callable[[int, Array], None]  # takes each scoring sample's logits, in order
+    source: Callable[[int], Array]  # the source model's logits for a scoring sample
+    examine: Callable[[Runner], None]  # asks the build, loaded with its default settings, the `questions`
+    questions: Sequence[Question]
 
 
 @dataclass(frozen=True)
@@ -53,23 +59,6 @@ class Outcome:
     emulated: bool = False  # the target's runtime did not run
     other_kl: dict[str, float] = field(default_factory=dict)  # under other conditions, held to the same limit
     with_tower: Callable[[str, Array | slice], Array] | None = None  # the weights, if it rounded the vision part
-
-
-@dataclass(frozen=True)
-class Runner:
-    """A build of any tool's in its runtime. A failure is a RuntimeError."""
-
-    name: str
-    logits: Callable[[Array], Array]  # of a sample, or of as much of it as the runtime takes unchanged
-    generate: Callable[[list[int], int], list[int]] | None = None
-
-    def greedy(self, prompt: list[int], count: int) -> list[int]:
-        if self.generate:
-            return self.generate(prompt, count)
-        tokens = list(prompt)
-        for _ in range(count):
-            tokens.append(int(self.logits(np.array(tokens))[-1].argmax()))
-        return tokens[len(prompt) :]
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from qpipe.executor.publishing.builds import Build
 from qpipe.executor.publishing.lineage import Lineage
 from qpipe.executor.publishing.privacy import PLACEHOLDERS, public_report
 from qpipe.report.card import caveats_of, code_block, plain, results_of, runtimes_table, sealed, table
-from qpipe.report.summary import calibrated_on, number
+from qpipe.report.figures import number
+from qpipe.report.summary import calibrated_on
 from qpipe.support import units
 from qpipe.support.files import Json
 

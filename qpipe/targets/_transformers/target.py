@@ -1,19 +1,21 @@
 """The part of `Target` that is the same for every format in transformers' layout."""
 
-from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from qpipe.checkpoint import mlx
 from qpipe.config.schema import BenchmarkSettings, QuantSettings
 from qpipe.errors import Findings
+from qpipe.evaluate.questions import SAMPLE_PROMPT
+from qpipe.evaluate.runner import Runner
 from qpipe.model.info import ModelInfo
+from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json
 from qpipe.targets._transformers.accepts import experts_group
 from qpipe.targets._transformers.outside import DEQUANTIZED, Loader, form_of
 from qpipe.targets._transformers.runtimes import OWN, TRANSFORMERS, VLLM, in_transformers, in_vllm
 from qpipe.targets.base import Layout, Loading, Request, Target, Usage
-from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Runner, Trial
+from qpipe.targets.trial import Opening, Outcome, Trial
 
 
 class TransformersLayout(Layout):
@@ -71,11 +73,18 @@ class TransformersTarget(Target):
         is_own = is_own and not mlx.is_checkpoint(build)
         return [path for path in build.iterdir() if path.is_file()] if is_own else []
 
-    def open(self, build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
-        from qpipe.runtime.loading import from_quantized
-        from qpipe.targets._transformers.verification import logits_of
+    def export_float(self, model: QuantizedModel, folder: Path) -> None:
+        from qpipe.targets._transformers.writer import write_folder
 
-        return Runner("qpipe's torch runtime", partial(logits_of, from_quantized(build, dtype="float32")))
+        write_folder(model, folder, lambda *_: {}, {}, lambda _: None, [])
+
+    def open(self, opening: Opening) -> Runner:
+        from qpipe.checkpoint.tokenizer import load_tokenizer
+        from qpipe.evaluate.torch_runners import TorchRunner
+        from qpipe.runtime.loading import from_quantized
+
+        model = from_quantized(opening.build, dtype="float32", trust_remote_code=opening.trusted)
+        return TorchRunner("qpipe's torch runtime", model, load_tokenizer(opening.build))
 
     def verify(self, trial: Trial) -> Outcome:
         from qpipe.targets._transformers.verification import verify_build

@@ -13,9 +13,10 @@ from qpipe.checkpoint.source import PROCESSOR_FILES
 from qpipe.checkpoint.tensors import Array
 from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.errors import some_of
+from qpipe.evaluate.questions import SAMPLE_PROMPT
 from qpipe.evaluate.reference import Streamed
 from qpipe.evaluate.scores import Scores, deviation, divergence, log_probabilities, usual_upset
-from qpipe.model import survey
+from qpipe.evaluate.torch_runners import TorchRunner, logits_of
 from qpipe.runtime.greedy import greedy_tokens
 from qpipe.runtime.loading import from_quantized
 from qpipe.runtime.stored import StoredModel
@@ -23,7 +24,7 @@ from qpipe.support.files import Json
 from qpipe.support.progress import track
 from qpipe.targets._transformers import static_scales
 from qpipe.targets._transformers.outside import WIDENED_UP_TO, Loader, form_of, torch_device
-from qpipe.targets.trial import SAMPLE_PROMPT, Check, Outcome, Trial, failing_as
+from qpipe.targets.trial import Check, Outcome, Trial, failing_as
 
 if TYPE_CHECKING:
     from qpipe.targets._transformers.image_prompt import ImagePrompt
@@ -32,11 +33,6 @@ NAME = "qpipe's torch runtime"
 IMAGE_CHECK, WITH_KV_CACHE = "image prompt", "with the FP8 KV cache, emulated"
 MAX_DEVIATION = 0.001
 NOISE_MULTIPLE, LEAST_LIMIT, TIE_SLACK, NEW_TOKENS = 4, 1e-4, 0.02, 12
-
-
-@torch.no_grad()
-def logits_of(model: Any, tokens: Array) -> Array:
-    return model(torch.tensor(tokens, device=model.device)[None], use_cache=False).logits[0].float().cpu().numpy()
 
 
 def tokenizer_check(trial: Trial) -> Check:
@@ -50,7 +46,7 @@ def tokenizer_check(trial: Trial) -> Check:
 
 
 def _loaded(trial: Trial, **options: Any) -> Any:
-    return from_quantized(trial.build, trust_remote_code=survey.OWN_CODE in trial.model.info.traits, **options)
+    return from_quantized(trial.build, trust_remote_code=trial.trusted, **options)
 
 
 def agreement(expected: Array, actual: Array, has_routers: bool = False, limit: float = MAX_DEVIATION) -> Check:
@@ -67,7 +63,7 @@ def verify_build(trial: Trial, loader: Loader, kv_cache: str | None) -> Outcome:
     device, unused = torch_device(trial.device), loader.why_unused(info, form)
     checks, where = [tokenizer_check(trial)], "GPU" if device == "cuda" else "CPU"
     facts: Json = {"device": where.lower(), "ran_on_target_device": where.lower() == trial.device}
-    facts["scored_in"] = NAME
+    facts["scored_in"], runtime = NAME, f"{NAME if unused else loader.name(info)} on {where}"
     notes, other_kl = list[str](), dict[str, float]()
     picture = image_prompt(trial, notes)
     with failing_as("logits", checks, Exception):
@@ -85,13 +81,14 @@ def verify_build(trial: Trial, loader: Loader, kv_cache: str | None) -> Outcome:
                         picture.generate_in(model)
                         found = picture.logits_in(model)
                         checks.append(within_noise(name, trial, picture.expected, found, noisy_picture))
-                found = logits_of(model, trial.tokens[0])
+                found = logits_of(model, trial.sample)
                 checks.append(within_noise("outside loader", trial, trial.expected, found, noise))
             prompt, new = _generated(trial, model)
+            trial.examine(TorchRunner(runtime, model, load_tokenizer(trial.build)))
             del model
             checks.append(judged(trial, device, prompt, new, noise))
             facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(new)}
-    return Outcome(f"{NAME if unused else loader.name(info)} on {where}", checks, facts, notes, other_kl=other_kl)
+    return Outcome(runtime, checks, facts, notes, other_kl=other_kl)
 
 
 def read_back(
@@ -126,7 +123,7 @@ def _with_kv_cache(trial: Trial, kv_cache: str, checks: list[Check]) -> tuple[Ar
     reference = Streamed(model.source, model.floats, hooks).run(trial.tokens, "verify: KV cache")
     for sample in reversed(range(len(trial.tokens))):
         scores.add(trial.tokens[sample], trial.source(sample), logits := reference.logits(sample))
-    return logits, scores.kl
+    return logits[: len(trial.sample)], scores.kl
 
 
 def image_prompt(trial: Trial, notes: list[str]) -> "ImagePrompt | None":
@@ -155,9 +152,9 @@ def _in_own_runtime(
     trial: Trial, device: str, dtype: torch.dtype, checks: list[Check], has_loader: bool, picture: "ImagePrompt | None"
 ) -> tuple[Array, Array | None]:
     """Scores every sample. Returns the first one's logits, and the picture's, with the last runtime's rounding."""
-    sample, rounds = trial.tokens[0], trial.model.rounds_inputs
+    sample, rounds = trial.sample, trial.model.rounds_inputs
     model = _loaded(trial, device=device, dtype=torch.float32, round_activations=False)
-    checks.append(agreement(trial.expected, logits_of(model, sample), trial.model.info.has_routers))
+    checks.append(agreement(trial.expected, exact := logits_of(model, sample), trial.model.info.has_routers))
     if trial.model.info.has_routers:
         checks.append(_weights_check(trial))
     if picture:
@@ -168,8 +165,9 @@ def _in_own_runtime(
         del model
         model = _loaded(trial, device=device, dtype=torch.float32)
     for index in track(range(len(trial.tokens)), "verify: runtime"):
-        trial.score(index, logits_of(model, trial.tokens[index]))
-    del model
+        is_known = not (index or rounds) and len(sample) == trial.tokens.shape[1]
+        trial.score(index, exact if is_known else logits_of(model, trial.tokens[index]))
+    del model, exact
     model = _loaded(trial, device=device, dtype=dtype, use_triton=False)
     sees = has_loader and any(own.name == IMAGE_CHECK and own.passed for own in checks)
     noisy, noisy_picture = logits_of(model, sample), picture.logits_in(model) if picture and sees else None

@@ -8,21 +8,25 @@ from typing import Any, ClassVar
 from qpipe.checkpoint.tensors import Array
 from qpipe.config.schema import BenchmarkSettings
 from qpipe.errors import Findings
+from qpipe.evaluate.questions import SAMPLE_PROMPT
+from qpipe.evaluate.runner import Runner
 from qpipe.model.info import ModelInfo
+from qpipe.model.source import SourceModel
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json, read_json
 from qpipe.targets.base import Request, Target, Usage
 from qpipe.targets.gguf import accepts, llama_cpp, naming
+from qpipe.targets.gguf.layout import exact_context
 from qpipe.targets.gguf.vision import PROJECTORS, projector_of
 from qpipe.targets.gguf.vision.accepts import check_projector
-from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Runner, Trial
+from qpipe.targets.trial import Opening, Outcome, Trial
 
 
 class Gguf(Target):
     layout = accepts.GgufLayout()
     libraries = ("gguf",)
     keys: ClassVar[tuple[str, ...]] = ("split_size", "save_imatrix", "float_vision")
-    names_origin = True
+    names_origin = rounds_activations = True
     methods: ClassVar = {"imatrix": f"{__name__}.imatrix_method"}
 
     def check_model(self, info: ModelInfo, findings: Findings) -> None:
@@ -65,15 +69,23 @@ class Gguf(Target):
         found, projectors = llama_cpp.files_of(build), list(build.glob("*mmproj*.gguf"))
         return found + projectors if found and len(projectors) == 1 else found
 
+    def context(self, info: ModelInfo) -> int:
+        return exact_context(info)
+
     def runnable(self, tokens: Array, tokenizer: Any, info: ModelInfo) -> Array:
         from qpipe.targets.gguf.verification import as_text_gives
 
         return as_text_gives(tokens, tokenizer, info)
 
-    def open(self, build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
-        from qpipe.targets.gguf.verification import open_build
+    def open(self, opening: Opening) -> Runner:
+        from qpipe.targets.gguf.runner import LlamaRunner
 
-        return open_build(build, tokenizer, threads, work)
+        return LlamaRunner(opening)
+
+    def positions_fault(self, build: Path, source: SourceModel) -> str:
+        from qpipe.targets.gguf.positions import file_difference
+
+        return file_difference(build, source.info)
 
     def verify(self, trial: Trial) -> Outcome:
         from qpipe.targets.gguf.verification import verify_build

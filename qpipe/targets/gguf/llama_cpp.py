@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qpipe.checkpoint.gguf.header import read_gguf
+from qpipe.checkpoint.gguf.header import Header, read_gguf
 from qpipe.checkpoint.tensors import Array, map_tensor
 from qpipe.errors import one_line, refusal
 from qpipe.support.runtimes import find_program
@@ -57,6 +57,11 @@ def files_of(build: Path) -> list[Path]:
 
 def first_file(build: Path) -> Path:
     return files_of(build)[0]
+
+
+def header_of(file: Path) -> Header:
+    with file.open("rb") as opened:
+        return read_gguf(opened, file.name, str(file), ())
 
 
 def environment() -> dict[str, str]:

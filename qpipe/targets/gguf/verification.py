@@ -5,37 +5,32 @@ what the same rounding does in the reference.
 """
 
 import copy
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qpipe.checkpoint.gguf.header import read_gguf
 from qpipe.checkpoint.tensors import Array
-from qpipe.errors import refusal
+from qpipe.evaluate.questions import SAMPLE_PROMPT
 from qpipe.evaluate.reference import Streamed, dequantized_reference
 from qpipe.evaluate.scores import divergence, log_probabilities, usual_upset
 from qpipe.model.info import ModelInfo
 from qpipe.support.files import Json
-from qpipe.support.progress import track
+from qpipe.targets.dequantized import DEQUANTIZED, score_dequantized
 from qpipe.targets.gguf import llama_cpp
 from qpipe.targets.gguf.layout import blueprint_of, exact_context
 from qpipe.targets.gguf.noise import TIPPED, Rounding
 from qpipe.targets.gguf.parity import compare_tokenizers
+from qpipe.targets.gguf.runner import SPARE, LlamaRunner, text_of
 from qpipe.targets.gguf.server import serving_vocabulary
 from qpipe.targets.gguf.vision.verification import with_image_prompt
 from qpipe.targets.gguf.writer import stored_type
-from qpipe.targets.trial import SAMPLE_PROMPT, Check, Outcome, Runner, Trial
+from qpipe.targets.trial import Check, Outcome, Trial
 
 NOISE_MULTIPLE, LEAST_LIMIT = 3, 2e-5
 NEW_TOKENS, TIE_SLACK = 12, 0.02
-_SPARE = 64  # room in the context
-
-
-def _text(tokenizer: Any, tokens: Any) -> str:
-    return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).lstrip(" ")
 
 
 def as_text_gives(tokens: Array, tokenizer: Any, info: ModelInfo) -> Array:
@@ -43,7 +38,7 @@ def as_text_gives(tokens: Array, tokenizer: Any, info: ModelInfo) -> Array:
     length, rows = min(tokens.shape[1], exact_context(info)), []
     for row in tokens.tolist():
         for _ in range(16):
-            row, before = tokenizer(_text(tokenizer, row[:length]) or ".", verbose=False).input_ids, row
+            row, before = tokenizer(text_of(tokenizer, row[:length]) or ".", verbose=False).input_ids, row
             if row == before and len(row) <= length:
                 break
             row = row[: length - 3] if len(row) > length and row == before else row
@@ -53,70 +48,40 @@ def as_text_gives(tokens: Array, tokenizer: Any, info: ModelInfo) -> Array:
 
 def _emulated(trial: Trial, rounding: Rounding) -> Array:
     model = Streamed(trial.model.source, trial.model.floats, rounding.hooks)
-    return model.run(trial.tokens[:1], "verify: rounded activations").logits(0)
+    return model.run(trial.sample[None], "verify: rounded activations").logits(0)
 
 
 def _as_llama_cpp_defines(trial: Trial, changes: Json) -> Trial:
     model = copy.copy(trial.model)
     model.source = source = copy.copy(model.source)
     source.described = replace(source.described, changes=source.described.changes | changes)
-    return replace(trial, model=model, expected=dequantized_reference(model, trial.tokens[:1], False).logits(0))
+    return replace(trial, model=model, expected=dequantized_reference(model, trial.sample[None], False).logits(0))
 
 
 def verify_build(trial: Trial) -> Outcome:
     blueprint = blueprint_of(trial.model.info)
     trial = _as_llama_cpp_defines(trial, blueprint.changes) if blueprint.changes else trial
     model, file = trial.model, llama_cpp.first_file(trial.build)
-    with file.open("rb") as opened:
-        keys = read_gguf(opened, file.name, str(file), ()).metadata
+    keys = llama_cpp.header_of(file).metadata
+    score_dequantized(trial)
     checks, facts = compare_tokenizers(trial.tokenizer, model.source.side_files, keys), dict[str, Any]()
     rounding = Rounding({layer: stored_type(model, own) for own in blueprint.entries for layer in own.layers})
     emulated = _emulated(trial, rounding)
     try:
-        checks.append(_logits(trial, file, emulated, rounding))
-        check, facts["sample"] = _generation(trial, file, keys, emulated)
-        checks.append(check)
+        with closing(LlamaRunner(trial)) as runner:
+            checks.append(_logits(trial, runner.logits(trial.sample), emulated, rounding))
+            check, facts["sample"] = _generation(trial, file, keys, emulated)
+            checks.append(check)
+            trial.examine(runner)
     except RuntimeError as error:  # a verdict on the build, not a crash
         checks.append(Check("llama.cpp", False, str(error)))
-    facts |= {"device": "cpu", "ran_on_target_device": trial.device == "cpu"}
+    facts |= {"device": "cpu", "ran_on_target_device": trial.device == "cpu", "scored_in": DEQUANTIZED}
     outcome = Outcome(f"llama.cpp {llama_cpp.programs()} on CPU", checks, facts)
     return with_image_prompt(outcome, trial, file, rounding) if model.info.vision else outcome
 
 
-def _sample_logits(file: Path, tokenizer: Any, threads: int, work: Path, sample: Array) -> Array:
-    tokens, logits = llama_cpp.logits(file, _text(tokenizer, sample), len(sample) + _SPARE, threads, work)
-    same = min(len(tokens), len(sample))
-    same = next((at for at in range(same) if tokens[at] != sample[at]), same)
-    if same < max(1, len(sample) - 8):  # a sample's last tokens can be part of a character or a word
-        raise RuntimeError(f"llama.cpp splits the scoring text otherwise, from token {same} of a sample.")
-    return logits[:same]
-
-
-def open_build(build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
-    if absent := llama_cpp.missing():
-        raise refusal(f"GGUF files run in llama.cpp, and there is no {absent[0]}.", f"{llama_cpp.INSTALL}.")
-    for part in llama_cpp.files_of(build):
-        with part.open("rb") as opened:
-            read_gguf(opened, part.name, str(part), ())
-    file = llama_cpp.first_file(build)
-
-    def generate(prompt: list[int], count: int) -> list[int]:
-        whole = llama_cpp.generate(file, _text(tokenizer, prompt), count, len(prompt) + _SPARE, threads, work)
-        return whole[len(prompt) :][:count]
-
-    return Runner(
-        f"llama.cpp {llama_cpp.programs()} on CPU", partial(_sample_logits, file, tokenizer, threads, work), generate
-    )
-
-
-def _logits(trial: Trial, file: Path, emulated: Array, rounding: Rounding) -> Check:
-    """Also scores every sample, for the quality gate."""
+def _logits(trial: Trial, first: Array, emulated: Array, rounding: Rounding) -> Check:
     is_mixture = trial.model.info.has_routers
-    for index in track(range(len(trial.tokens)), "verify: runtime"):
-        logits = _sample_logits(file, trial.tokenizer, trial.threads, trial.work, trial.tokens[index])
-        trial.score(index, logits)
-        if index == 0:
-            first = logits
 
     def distance(reference: Array, other: Array = first) -> float:
         return divergence(reference[: len(first)], other[: len(first)], is_mixture)
@@ -132,7 +97,7 @@ def _logits(trial: Trial, file: Path, emulated: Array, rounding: Rounding) -> Ch
 
 def _generation(trial: Trial, file: Path, keys: Json, emulated: Array) -> tuple[Check, dict[str, str]]:
     prompt = trial.tokenizer(SAMPLE_PROMPT).input_ids
-    whole = llama_cpp.generate(file, SAMPLE_PROMPT, NEW_TOKENS, len(prompt) + _SPARE, trial.threads, trial.work)
+    whole = llama_cpp.generate(file, SAMPLE_PROMPT, NEW_TOKENS, len(prompt) + SPARE, trial.threads, trial.work)
     new = whole[len(prompt) :][:NEW_TOKENS]
     sample = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(new)}
     if whole[: len(prompt)] != prompt or len(new) < NEW_TOKENS:

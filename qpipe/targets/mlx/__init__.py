@@ -2,18 +2,18 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from qpipe.checkpoint.mlx import is_checkpoint
-from qpipe.checkpoint.tensors import Array
 from qpipe.config.schema import BenchmarkSettings
 from qpipe.errors import Findings
+from qpipe.evaluate.questions import SAMPLE_PROMPT
+from qpipe.evaluate.runner import Runner
 from qpipe.model.info import ModelInfo
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.files import Json
 from qpipe.targets.base import Request, Target, Usage
 from qpipe.targets.mlx import accepts
-from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Runner, Trial
+from qpipe.targets.trial import Opening, Outcome, Trial
 
 
 class Mlx(Target):
@@ -44,15 +44,15 @@ class Mlx(Target):
     def files_of(self, build: Path) -> list[Path]:
         return [path for path in build.iterdir() if path.is_file()] if is_checkpoint(build) else []
 
-    def runnable(self, tokens: Array, tokenizer: Any, info: ModelInfo) -> Array:
-        return tokens[:, : accepts.exact_context(info)]
+    def context(self, info: ModelInfo) -> int:
+        return accepts.exact_context(info)
 
-    def open(self, build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
+    def open(self, opening: Opening) -> Runner:
         if not accepts.installed():
             raise RuntimeError("mlx-lm is not installed (qpipe's extra `mlx` has it).")
         from qpipe.targets.mlx.running import open_build
 
-        return open_build(build)
+        return open_build(opening.build)
 
     def verify(self, trial: Trial) -> Outcome:
         from qpipe.targets.mlx.verification import verify_build

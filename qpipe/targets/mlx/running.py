@@ -1,26 +1,26 @@
 """A build in mlx-lm."""
 
-import statistics
 import time
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from mlx import nn
-from mlx_lm.generate import generate_step
-from mlx_lm.utils import load_model
+from mlx_lm.generate import batch_generate, generate_step
+from mlx_lm.utils import load_config, load_model
 
 from qpipe.checkpoint.tensors import Array
+from qpipe.checkpoint.tokenizer import ids_of, load_tokenizer
 from qpipe.config.schema import BenchmarkSettings
 from qpipe.errors import one_line
+from qpipe.evaluate.runner import Question, Runner, TokenRunner
 from qpipe.support import machine
 from qpipe.support.files import Json
 from qpipe.targets import timings
 from qpipe.targets.mlx.accepts import installed
-from qpipe.targets.trial import Runner
 
 
 def place(asked: str = "gpu") -> str:
@@ -73,9 +73,29 @@ def generated(model: Any, prompt: list[int], count: int) -> Iterator[int]:
     return (int(token) for token, _ in generate_step(mx.array(prompt), model, max_tokens=count))
 
 
+class MlxRunner(TokenRunner):
+    """mlx-lm applies no penalty unless it is asked to."""
+
+    def __init__(self, build: Path, model: Any, where: str) -> None:
+        tokenizer = load_tokenizer(build)
+        stops = ids_of(load_config(build).get("eos_token_id")) or ids_of(tokenizer.eos_token_id)
+        super().__init__(f"{installed()} on {where.upper()}", tokenizer, stops)
+        self._model = model
+
+    def logits(self, tokens: Array) -> Array:
+        return logits_of(self._model, tokens)
+
+    def generate(self, prompts: list[list[int]], questions: list[Question]) -> list[list[int]]:
+        ends, limits = SimpleNamespace(eos_token_ids=self.stops, decode=str), [own.limit for own in questions]
+        try:
+            return batch_generate(self._model, ends, prompts, max_tokens=limits, return_token_ids=True).token_ids
+        except Exception as error:  # a class can raise anything
+            raise RuntimeError(one_line(error)) from None
+
+
 def open_build(build: Path) -> Runner:
-    where, model = place(), for_long_texts(loaded(build, in_float32=True))
-    return Runner(f"{installed()} on {where.upper()}", partial(logits_of, model))
+    where = place()
+    return MlxRunner(build, for_long_texts(loaded(build, in_float32=True)), where)
 
 
 def time_build(build: Path, settings: BenchmarkSettings, device: str, threads: int) -> Json:
@@ -90,7 +110,6 @@ def time_build(build: Path, settings: BenchmarkSettings, device: str, threads: i
         return times[0] - start, (len(times) - 1) / (times[-1] - times[0])
 
     runs = [run() for _ in range(settings.runs + 1)][1:] if where == "gpu" else [run()]
-    first_token, speed = map(statistics.median, zip(*runs, strict=True))
     memory = mx.get_peak_memory() if where == "gpu" else machine.peak_memory()
-    mode = timings.mode(load_seconds, first_token, speed, memory)
+    mode = timings.mode(load_seconds, runs, memory)
     return timings.figures(where, threads, settings, {"default": mode}) | {"runs": len(runs)}

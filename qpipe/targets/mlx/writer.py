@@ -53,8 +53,12 @@ def write_build(model: QuantizedModel, folder: Path, saved: Callable[[Path], Non
         groups.append(Group(place, partial(_stacked, model, names), place))
     write_shards(folder, groups, saved, "mlx")
     write_side_files(model.source, folder, {})
+    config = spelled_out(folder, model.info)
+    write_json(folder / "config.json", config | (_settings(grids) if grids else {}))
+
+
+def _settings(grids: dict[str, tuple[int, int]]) -> Json:
     ((usual, _),) = Counter(grids.values()).most_common(1)
     settings: Json = {"group_size": usual[0], "bits": usual[1], "mode": "affine"}
     settings |= {name: {"group_size": own[0], "bits": own[1]} for name, own in grids.items() if own != usual}
-    config = spelled_out(folder, model.info)
-    write_json(folder / "config.json", config | {"quantization": settings, "quantization_config": settings})
+    return {"quantization": settings, "quantization_config": settings}

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from qpipe.errors import Findings
@@ -46,7 +47,7 @@ class Ollama(Gguf):
     def verify(self, trial: Trial) -> Outcome:
         from qpipe.targets.ollama.verification import with_ollama
 
-        return with_ollama(super().verify(trial), trial)
+        return with_ollama(super().verify(replace(trial, examine=lambda _: None)), trial)
 
     @classmethod
     def usage(cls, repository: str, files: list[str], report: Json) -> Usage:

@@ -1,24 +1,27 @@
 """OpenVINO IR for OpenVINO GenAI."""
 
 from collections.abc import Callable
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar
 
+from qpipe.checkpoint.tensors import Array
 from qpipe.config.schema import BenchmarkSettings
 from qpipe.errors import Findings
+from qpipe.evaluate.questions import SAMPLE_PROMPT
+from qpipe.evaluate.runner import Runner
 from qpipe.model.info import ModelInfo
 from qpipe.solver.store import QuantizedModel
 from qpipe.support.environment import turn_off_telemetry
 from qpipe.support.files import Json
 from qpipe.targets.base import Request, Target, Usage
 from qpipe.targets.openvino import accepts, vision
-from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Runner, Trial
+from qpipe.targets.trial import Opening, Outcome, Trial
 
 turn_off_telemetry()
 
 MODEL_FILE = "openvino_model.xml"
 NOT_PAGED, SCAN = "not_paged", "selective_scan"  # names of nodes that decide how a build can be served
+_NPU_PROMPT = 1024  # GenAI's default limit
 
 
 def graph_file(build: Path) -> Path:
@@ -70,11 +73,17 @@ class OpenVino(Target):
     def files_of(self, build: Path) -> list[Path]:
         return [path for path in build.iterdir() if path.is_file()] if graph_file(build).is_file() else []
 
-    def open(self, build: Path, tokenizer: Any, threads: int, work: Path) -> Runner:
-        from qpipe.targets.openvino.pipelines import EXACT
-        from qpipe.targets.openvino.scorer import Scorer, read_graph
+    def context(self, info: ModelInfo) -> int:
+        return min(info.max_positions, _NPU_PROMPT) if self.settings.device == "npu" else info.max_positions
 
-        return Runner(f"OpenVINO {version('openvino')} on CPU", Scorer(read_graph(build), threads, EXACT))
+    def runnable(self, tokens: Array, tokenizer: Any, info: ModelInfo) -> Array:
+        """They are scored on the CPU."""
+        return tokens
+
+    def open(self, opening: Opening) -> Runner:
+        from qpipe.targets.openvino.runner import GenAiRunner
+
+        return GenAiRunner(opening)
 
     def verify(self, trial: Trial) -> Outcome:
         from qpipe.targets.openvino.verification import verify_build

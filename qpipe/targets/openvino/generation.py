@@ -1,5 +1,6 @@
 """Generation in GenAI, judged token by token against the graph's own logits for the finished sequences."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,16 +64,16 @@ def _run(pipeline: Any, batch: list[Array], beams: int = 1) -> list[Generated]:
     return [Generated(prompt, list(tokens), score if beams > 1 else None) for prompt, tokens, score in rows]
 
 
-class _Tokens(genai.StreamerBase):  # type: ignore[misc]
+class Tokens(genai.StreamerBase):  # type: ignore[misc]
     """VLMPipeline returns text, and streams the ids."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_done: Callable[[list[int]], bool] = lambda _: False) -> None:
         super().__init__()
-        self.tokens: list[int] = []
+        self.tokens, self._is_done = list[int](), is_done
 
     def write(self, tokens: int | list[int]) -> Any:
         self.tokens += tokens if isinstance(tokens, list) else [tokens]
-        return genai.StreamingStatus.RUNNING
+        return genai.StreamingStatus.STOP if self._is_done(self.tokens) else genai.StreamingStatus.RUNNING
 
     def end(self) -> None:
         pass
@@ -86,7 +87,7 @@ class Answer:
 
 
 def ask(pipeline: Any, prompt: str, count: int, picture: Array | None = None) -> Answer:
-    streamer, config = _Tokens(), fixed_length(count)
+    streamer, config = Tokens(), fixed_length(count)
     config.logprobs = 1
     images = [] if picture is None else [ov.Tensor(picture[None])]
     result = pipeline.generate(prompt, images=images, generation_config=config, streamer=streamer)

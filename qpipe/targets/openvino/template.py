@@ -1,9 +1,9 @@
 """The chat template for GenAI, which gives it each message's content as a string."""
 
 import re
-from contextlib import suppress
 from typing import Any
 
+from qpipe.checkpoint.turns import chat_prompt, takes_only_parts
 from qpipe.errors import one_line
 from qpipe.targets.trial import Check
 
@@ -21,32 +21,16 @@ _AS_PARTS = (
 )
 
 
-def _rendered(tokenizer: Any, as_parts: bool) -> str:
-    turns = [own | {"content": [{"type": "text", "text": own["content"]}]} if as_parts else own for own in CONVERSATION]
-    return tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
-
-
-def _takes_only_parts(tokenizer: Any) -> bool:
-    """Some vision-language models' templates drop the text of a message that is not a list of parts."""
-
-    def shows_text(as_parts: bool) -> bool:
-        with suppress(Exception):  # a template can raise anything
-            return CONVERSATION[0]["content"] in _rendered(tokenizer, as_parts)
-        return False
-
-    return not shows_text(False) and shows_text(True)
-
-
 def for_genai(tokenizer: Any) -> Any:
     """Its engine has `capitalize` as a method, and not as a filter."""
     if not isinstance(template := tokenizer.chat_template, str):
         return template
-    return _AS_PARTS * _takes_only_parts(tokenizer) + re.sub(r"\s*\|\s*capitalize\b(\(\))?", ".capitalize()", template)
+    return _AS_PARTS * takes_only_parts(tokenizer) + re.sub(r"\s*\|\s*capitalize\b(\(\))?", ".capitalize()", template)
 
 
 def compare_templates(source: Any, converted: Any) -> Check:
     try:
-        expected = _rendered(source, _takes_only_parts(source))
+        expected = chat_prompt(source, CONVERSATION)
         actual = converted.apply_chat_template(list(CONVERSATION), add_generation_prompt=True)
     except Exception as error:  # Jinja's errors and the runtime's
         return Check("chat template", False, f"it does not render: {one_line(error)}")

@@ -1,9 +1,6 @@
 """Speed and memory in GenAI with its default settings. Each mode is timed in a fresh process."""
 
-import multiprocessing
-import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +10,7 @@ import openvino_genai as genai
 from qpipe.config.schema import BenchmarkSettings
 from qpipe.support import machine
 from qpipe.support.files import Json
-from qpipe.support.processes import exit_with_parent
+from qpipe.support.processes import in_fresh_process
 from qpipe.support.progress import track
 from qpipe.targets import timings
 from qpipe.targets.openvino.pipelines import fixed_length, modes_of, open_pipeline, present_device
@@ -22,8 +19,7 @@ from qpipe.targets.openvino.pipelines import fixed_length, modes_of, open_pipeli
 def time_build(build: Path, settings: BenchmarkSettings, device: str, threads: int) -> Json:
     device, modes = present_device(device), {}
     for mode in track(modes_of(build, device), "benchmark"):
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), exit_with_parent) as pool:
-            modes[mode] = pool.submit(_time_mode, build, mode, settings, device, threads).result()
+        modes[mode] = in_fresh_process(_time_mode, build, mode, settings, device, threads)
     return timings.figures(device.lower(), threads, settings, modes)
 
 
@@ -41,5 +37,5 @@ def _time_mode(build: Path, mode: str, settings: BenchmarkSettings, device: str,
         return metrics.get_ttft().mean / 1000, 1000 / metrics.get_tpot().mean
 
     run(0, 2)  # the first call compiles kernels and repacks weights
-    first_token, speed = zip(*(run(number + 1, settings.new_tokens) for number in range(settings.runs)), strict=True)
-    return timings.mode(load_seconds, statistics.median(first_token), statistics.median(speed), machine.peak_memory())
+    runs = [run(number + 1, settings.new_tokens) for number in range(settings.runs)]
+    return timings.mode(load_seconds, runs, machine.peak_memory())

@@ -5,6 +5,7 @@ from importlib.metadata import version
 import openvino as ov
 
 from qpipe.checkpoint.tensors import Array
+from qpipe.evaluate.questions import SAMPLE_PROMPT
 from qpipe.evaluate.scores import Scores, deviation, usual_upset
 from qpipe.support.files import Json
 from qpipe.support.progress import track
@@ -19,10 +20,11 @@ from qpipe.targets.openvino.generation import (
     make_prompts,
 )
 from qpipe.targets.openvino.pipelines import EXACT, MODES, fixed_length, open_pipeline, present_device
+from qpipe.targets.openvino.runner import GenAiRunner
 from qpipe.targets.openvino.scorer import Scorer, read_graph
 from qpipe.targets.openvino.tokenizer import compare_tokenizers
 from qpipe.targets.openvino.vision import has_sdpa_mode, type_of
-from qpipe.targets.trial import SAMPLE_PROMPT, Check, Outcome, Trial, failing_as
+from qpipe.targets.trial import Check, Outcome, Trial, failing_as
 
 MAX_DEVIATION = 0.001
 MAX_DEFAULT_KL = 0.25  # healthy builds show under 0.02; a faulty kernel shows several nats
@@ -63,13 +65,15 @@ def verify_build(trial: Trial, float_vision: bool) -> Outcome:
     with failing_as("default settings", checks):
         checks.append(_default_settings(trial, facts, notes))
     with failing_as("text generation", checks):
-        pipeline = open_pipeline(trial.build, "sdpa" if has_sdpa else "paged", device, trial.threads)
+        required = facts.get("required_properties") if device == "CPU" else None
+        pipeline = open_pipeline(trial.build, modes[0], device, trial.threads, required)
         reply = pipeline.generate(
             SAMPLE_PROMPT if model.info.vision else [SAMPLE_PROMPT], generation_config=fixed_length(12)
         )
         count = reply.perf_metrics.get_num_generated_tokens()
         checks.append(Check("text generation", count == 12, f"{count} of 12 tokens from a text prompt on {device}"))
         facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": reply.texts[0]}
+        trial.examine(GenAiRunner(trial, pipeline, device))
         del pipeline
     runtime = f"OpenVINO GenAI {version('openvino-genai')} on {' and '.join(sorted({'CPU', device}))}"
     outcome = Outcome(runtime, checks, facts, notes)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from qpipe.config.schema import BenchmarkSettings
 from qpipe.errors import Findings
+from qpipe.evaluate.questions import SAMPLE_PROMPT
 from qpipe.formats import Format, IntegerFormat
 from qpipe.model.info import ModelInfo
 from qpipe.solver.store import QuantizedModel
@@ -14,7 +15,7 @@ from qpipe.targets._transformers.target import TransformersLayout, TransformersT
 from qpipe.targets.base import Loading, Request, Usage
 from qpipe.targets.tensorrt_llm import accepts, engine
 from qpipe.targets.tensorrt_llm.classes import ONLY_IN_VLLM
-from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Trial
+from qpipe.targets.trial import Outcome, Trial
 
 _NAME = "TensorRT-LLM"
 
@@ -43,6 +44,11 @@ class TensorRtLlm(TransformersTarget):
 
     def check(self, request: Request, findings: Findings) -> None:
         accepts.check_recipe(request.settings.quant, self.settings.device, findings)
+        if request.settings.verify.tasks and self.settings.layout == "classic":
+            cause = "verify.tasks cannot apply: only TensorRT-LLM loads the classic layout, and it gives no scores."
+            findings.refuse(
+                cause, "remove verify.tasks, or run them with target.layout=unified, which has the same weights."
+            )
         if request.info and request.formats is not None:
             accepts.check_formats(request.info, request.formats, request.settings, findings)
 

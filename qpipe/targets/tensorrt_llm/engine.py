@@ -2,7 +2,6 @@
 
 import importlib
 import re
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -44,12 +43,12 @@ def obstacle(build: Path, options: Json) -> str | None:
     if not isinstance(gpu := find_gpu(), Gpu):
         return gpu
     config, ranks = read_json(build / "config.json"), options["tp"] * options["pp"]
-    recipe = config.get("quantization") or config["quantization_config"]
+    recipe = config.get("quantization") or config.get("quantization_config", {})
     if options["layout"] == "classic" and _release() >= (1, 3):
         return "releases from 1.3 read no classic checkpoint"
     if config.get("model_type") in ONLY_IN_VLLM:
         return "it has no class for this model in the unified layout"
-    if gpu.architecture < FIRST_WITH_FP8 and (recipe["quant_algo"] == "FP8" or options["kv_cache"] == "fp8"):
+    if gpu.architecture < FIRST_WITH_FP8 and (recipe.get("quant_algo") == "FP8" or options["kv_cache"] == "fp8"):
         return f"this machine's {gpu.name} has no FP8"
     return f"the build has {ranks} ranks, and this machine {gpu.count} GPU(s)" if ranks > gpu.count else None
 
@@ -95,9 +94,9 @@ def time_build(build: Path, settings: BenchmarkSettings, threads: int, options: 
             return time.perf_counter() - before
 
         seconds(2)
-        first, whole = (
-            statistics.median(seconds(own) for _ in range(settings.runs)) for own in (1, settings.new_tokens)
-        )
+        runs = [
+            timings.run_of(seconds(1), seconds(settings.new_tokens), settings.new_tokens) for _ in range(settings.runs)
+        ]
         free, total = torch.cuda.mem_get_info()  # the runtime's workers are other processes
-    timed = timings.mode(load_seconds, first, (settings.new_tokens - 1) / max(whole - first, 1e-9), total - free)
+    timed = timings.mode(load_seconds, runs, total - free)
     return timings.figures("gpu", threads, settings, {"TensorRT-LLM": timed})

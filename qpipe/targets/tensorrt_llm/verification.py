@@ -3,21 +3,26 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 import torch
 
 from qpipe.checkpoint.tensors import Array
+from qpipe.checkpoint.tokenizer import end_token_ids, load_tokenizer
 from qpipe.errors import some_of
+from qpipe.evaluate.questions import SAMPLE_PROMPT
 from qpipe.evaluate.reference import Streamed
+from qpipe.evaluate.runner import Question, TokenRunner
 from qpipe.evaluate.scores import Scores, log_probabilities, usual_upset
+from qpipe.evaluate.torch_runners import StreamedRunner, logits_of
 from qpipe.runtime.loading import from_quantized
 from qpipe.support.files import Json
 from qpipe.targets._transformers import static_scales
-from qpipe.targets._transformers.verification import NEW_TOKENS, TIE_SLACK, agreement, logits_of, tokenizer_check
+from qpipe.targets._transformers.verification import NEW_TOKENS, TIE_SLACK, agreement, tokenizer_check
 from qpipe.targets.tensorrt_llm import classic, engine, unified
-from qpipe.targets.trial import SAMPLE_PROMPT, Check, Outcome, Trial, failing_as
+from qpipe.targets.trial import Check, Outcome, Trial, failing_as
 
 EMULATION = "an emulation on the CPU, not in TensorRT-LLM"
 AT_SCALE_ONE = "with the FP8 KV cache at scale 1, as TensorRT-LLM runs a unified checkpoint"
@@ -34,9 +39,25 @@ class Written(Protocol):
     def kv_scale(self, index: int, part: str) -> float: ...
 
 
+class _EngineRunner(TokenRunner):
+    """The engine gives tokens only, so the logits are the emulation's."""
+
+    def __init__(self, side_files: Path, run: engine.Generate, emulation: Streamed) -> None:
+        tokenizer = load_tokenizer(side_files)
+        super().__init__(f"TensorRT-LLM {engine.installed()} on GPU", tokenizer, end_token_ids(side_files, tokenizer))
+        self._run, self._emulation = run, emulation
+
+    def logits(self, tokens: Array) -> Array:
+        return self._emulation.run(tokens[None], "verify: emulation").logits(0)
+
+    def generate(self, prompts: list[list[int]], questions: list[Question]) -> list[list[int]]:
+        return [self._run(prompt, own.limit) for prompt, own in zip(prompts, questions, strict=True)]
+
+
 def verify_build(trial: Trial, options: Json) -> Outcome:
     spec, is_classic = trial.model.spec, options["layout"] == "classic"
-    checks = [tokenizer_check(replace(trial, build=trial.build / engine.TOKENIZER) if is_classic else trial)]
+    side_files = trial.build / engine.TOKENIZER if is_classic else trial.build
+    checks = [tokenizer_check(replace(trial, build=side_files))]
     reason, prompt = engine.obstacle(trial.build, options), trial.tokenizer(SAMPLE_PROMPT).input_ids
     facts: Json = {"device": "cpu", "ran_on_target_device": False, "scored_in": "emulation"}
     other_kl, runtime = {}, EMULATION
@@ -47,23 +68,32 @@ def verify_build(trial: Trial, options: Json) -> Outcome:
             plain = from_quantized(trial.build, device="cpu", dtype=torch.float32, round_activations=False)
             checks.append(agreement(trial.expected, logits_of(plain, trial.tokens[0]), trial.model.info.has_routers))
             del plain
-        emulation = _emulation(trial, files, options["kv_cache"], files.kv_scale)
+        emulation = _emulation(trial, files, None, files.kv_scale)
         noisy = _scored(trial, emulation, trial.score)
-        if options["kv_cache"] == "fp8" and not is_classic:
-            scores, emulation = Scores(), _emulation(trial, files, "fp8", lambda *_: 1.0)
+        if kv_cache := options["kv_cache"]:
+            is_ignored = kv_cache == "fp8" and not is_classic
+            scores, emulation = (
+                Scores(),
+                _emulation(trial, files, kv_cache, (lambda *_: 1.0) if is_ignored else files.kv_scale),
+            )
             noisy = _scored(trial, emulation, lambda at, own: scores.add(trial.tokens[at], trial.source(at), own))
-            other_kl[AT_SCALE_ONE] = scores.kl
-        new = [] if reason is None else emulation.greedy(prompt, NEW_TOKENS, trial.source_sample)
+            other_kl[AT_SCALE_ONE if is_ignored else f"with the {kv_cache.upper()} KV cache, emulated"] = scores.kl
         if reason is None:
             runtime = f"TensorRT-LLM {engine.installed()} on GPU, and scored in emulation"
             facts |= {"device": "gpu", "ran_on_target_device": True}
             with (
                 failing_as("TensorRT-LLM", checks, Exception),
-                engine.opened(trial.build, options, len(prompt) + 64) as run,
+                engine.opened(trial.build, options, max(len(prompt) + 64, trial.context)) as run,
             ):
                 new = run(prompt, NEW_TOKENS)
                 checks.append(_generation_check(emulation, prompt, new, usual_upset(trial.expected, noisy)))
-        facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(new)}
+                facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(new)}
+                trial.examine(_EngineRunner(side_files, run, emulation))
+        else:
+            hooks = static_scales.rounding_hooks(trial.model, files.input_scale, None, files.kv_scale)
+            runner = StreamedRunner(EMULATION, trial.model.source, load_tokenizer(side_files), files.floats, hooks)
+            runner.stops = end_token_ids(side_files, runner.tokenizer)
+            trial.examine(runner)
     notes = [f"the build has not run in TensorRT-LLM: {reason}."] if reason else []
     return Outcome(runtime, checks, facts, notes, reason is not None, other_kl)
 
@@ -108,9 +138,9 @@ def _emulation(trial: Trial, files: Written, kv_cache: str | None, kv_scale: Cal
 def _scored(trial: Trial, emulation: Streamed, score: Callable[[int, Array], None]) -> Array:
     """Returns the first sample's logits."""
     reference = emulation.run(trial.tokens, "verify: emulation")
-    for sample in reversed(range(len(trial.tokens))):
-        score(sample, logits := reference.logits(sample))
-    return logits
+    for sample in range(len(trial.tokens)):
+        score(sample, reference.logits(sample))
+    return reference.logits(0)
 
 
 def _generation_check(emulation: Streamed, prompt: list[int], new: list[int], noise: float) -> Check:

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from qpipe.checkpoint.tensors import Array
 from qpipe.config.schema import BenchmarkSettings, QuantSettings
 from qpipe.errors import Findings
+from qpipe.evaluate.questions import SAMPLE_PROMPT
+from qpipe.evaluate.runner import Runner
 from qpipe.model.info import ModelInfo
 from qpipe.support.files import Json
 from qpipe.targets._transformers.runtimes import VLLM
@@ -15,7 +15,7 @@ from qpipe.targets._transformers.vllm_kernels import largest_group
 from qpipe.targets._transformers.vllm_types import vllm_types
 from qpipe.targets.base import Loading, Request, Usage
 from qpipe.targets.compressed_tensors import CompressedTensors
-from qpipe.targets.trial import SAMPLE_PROMPT, Outcome, Trial
+from qpipe.targets.trial import Opening, Outcome, Trial
 from qpipe.targets.vllm import accepts, environment
 
 
@@ -63,9 +63,15 @@ class Vllm(CompressedTensors):
     def programs(self) -> str:
         return f"{environment.find()}; {environment.driver_hash()}"
 
-    def runnable(self, tokens: Array, tokenizer: Any, info: ModelInfo) -> Array:
+    def context(self, info: ModelInfo) -> int:
         """vLLM scores a text only as the prompt of a new token."""
-        return tokens[:, : min(info.max_positions - 1, accepts.exact_context(info))]
+        return min(info.max_positions - 2, accepts.exact_context(info))
+
+    def open(self, opening: Opening) -> Runner:
+        from qpipe.targets.vllm.runner import VllmRunner
+
+        vllm = environment.find()
+        return VllmRunner(opening, self.settings, vllm) if vllm and vllm.is_usable else super().open(opening)
 
     def verify(self, trial: Trial) -> Outcome:
         from qpipe.targets.vllm.verification import verify_build

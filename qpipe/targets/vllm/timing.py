@@ -1,6 +1,5 @@
 """Speed in vLLM, with its compiled kernels and its default settings. Stand-ins are not timed."""
 
-import statistics
 import tempfile
 from dataclasses import asdict
 from pathlib import Path
@@ -22,7 +21,6 @@ def time_build(build: Path, settings: BenchmarkSettings, target: TargetSettings,
         (found,) = environment.ask(vllm, [running_job(vllm, job) | {"timed": asdict(settings)}], threads)
     if "error" in found:
         raise failure(f"vLLM could not time the build: {found['error']}", "stop with until=verify.")
-    first, whole = map(statistics.median, zip(*found["seconds"], strict=True))
-    speed = (settings.new_tokens - 1) / max(whole - first, 1e-9)
-    mode = timings.mode(found["load_seconds"], first, speed, found["memory"])
+    runs = [timings.run_of(first, whole, settings.new_tokens) for first, whole in found["seconds"]]
+    mode = timings.mode(found["load_seconds"], runs, found["memory"])
     return timings.figures("cpu" if vllm.device == "CPU" else "gpu", threads, settings, {"vLLM": mode})

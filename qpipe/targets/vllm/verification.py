@@ -2,25 +2,26 @@
 
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from qpipe.checkpoint.probes import PROBES
 from qpipe.checkpoint.tensors import Array
 from qpipe.config.schema import TargetSettings
 from qpipe.errors import failure, one_line
-from qpipe.model.survey import OWN_CODE
+from qpipe.evaluate.questions import SAMPLE_PROMPT, SAMPLE_TOKENS
+from qpipe.evaluate.scores import Scores
 from qpipe.support.files import Json
 from qpipe.targets._transformers import verification as own_runtime
 from qpipe.targets._transformers.outside import torch_device
-from qpipe.targets.trial import SAMPLE_PROMPT, SAMPLE_TOKENS, Check, Outcome, Trial, failing_as
+from qpipe.targets.trial import Check, Outcome, Trial, failing_as
 from qpipe.targets.vllm import accepts, environment
 from qpipe.targets.vllm.environment import Installation
 from qpipe.targets.vllm.jobs import loading_job, running_job
+from qpipe.targets.vllm.runner import VllmRunner, asking, logits_in
 
+IN_VLLM = "in vLLM"
 _STAND_INS = (
     "vLLM ran on a CPU, with plain torch in place of the kernels that it chose for {device}. That proves its config, "
     "loader, tokenizer, model code and decoding from a cache; not the kernels, their repacking or their speed."
@@ -31,12 +32,13 @@ def _jobs(trial: Trial, target: TargetSettings, vllm: Installation) -> list[Json
     """The run; and if that has fewer ranks than the target, the loading of one. Some types can only be loaded."""
     info, prompt = trial.model.info, trial.tokenizer(SAMPLE_PROMPT).input_ids
     count = max(1, min(SAMPLE_TOKENS, info.max_positions - len(prompt)))
-    length, trusted = max(trial.tokens.shape[1] + 1, len(prompt) + count), OWN_CODE in info.traits
+    length, trusted = max(len(trial.sample) + 1, len(prompt) + count, trial.context + 1), trial.trusted
     rank = loading_job(trial.build, trial.work / "rank", target, length, trusted)
     if not (vllm.device or accepts.has_stand_ins(info)):
         return [rank]
     run = running_job(vllm, loading_job(trial.build, trial.work / "run", target, length, trusted))
-    run |= {"probes": list(PROBES), "prompt": prompt, "new_tokens": count, "samples": trial.tokens.tolist()}
+    run |= {"probes": list(PROBES), "prompt": prompt, "new_tokens": count, **asking(vllm, trial.questions)}
+    run["samples"] = trial.tokens[:, : len(trial.sample)].tolist()
     return [run, rank] if run["ranks"] < target.tp and not vllm.device else [run]
 
 
@@ -49,18 +51,19 @@ def verify_build(trial: Trial, target: TargetSettings, kv_cache: str | None) -> 
     checks, has_run = list(map(_loading, jobs, answers)), job["runs"] and "error" not in found
     facts: Json = {"device": vllm.device or "cpu", "ran_on_target_device": _is_target(vllm, target)}
     facts |= {"kernels": dict(Counter(found.get("kernels", {}).values()))}
-    facts["scored_in"] = str(vllm) if has_run else own_runtime.NAME
+    facts["scored_in"] = own_runtime.NAME
     with failing_as("logits", checks, Exception):
         dtype, device = getattr(torch, found.get("dtype", "bfloat16")), torch_device("gpu" if vllm.device else "cpu")
-        first = replace(trial, tokens=trial.tokens[:1], score=lambda *_: None) if has_run else trial
         picture = own_runtime.image_prompt(trial, notes)
-        noise, _, other_kl = own_runtime.read_back(first, device, dtype, kv_cache, checks, picture)
+        noise, _, other_kl = own_runtime.read_back(trial, device, dtype, kv_cache, checks, picture)
         if has_run:
             checks += _compared(trial, job, found, device, noise, notes)
+            other_kl = {f"{IN_VLLM}, in {found['dtype']}": _kl(trial, job)}
+            trial.examine(VllmRunner(trial, target, vllm, found))
             facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(found["new"])}
     runtime = str(vllm) if job["runs"] else f"vLLM {vllm.version}'s loader, and {own_runtime.NAME}"
     notes += [] if "error" in found else _limits(trial, target, vllm, job)
-    return Outcome(runtime, checks, facts, notes, emulated=not vllm.device, other_kl={} if has_run else other_kl)
+    return Outcome(runtime, checks, facts, notes, emulated=not vllm.device, other_kl=other_kl)
 
 
 def _is_target(vllm: Installation, target: TargetSettings) -> bool:
@@ -89,15 +92,17 @@ def _tokenizer_check(trial: Trial, found: list[list[int]], notes: list[str]) -> 
     return Check(name, True, f"the source's ids on {len(PROBES)} probes")
 
 
-def _compared(trial: Trial, job: Json, found: Json, device: str, noise: Array, notes: list[str]) -> list[Check]:
-    def logits(sample: int) -> Array:
-        return load_file(Path(job["folder"], f"{sample}.safetensors"))["logits"].float().numpy()
+def _kl(trial: Trial, job: Json) -> float:
+    scores = Scores()
+    for index, tokens in enumerate(trial.tokens[:, : len(trial.sample)]):
+        scores.add(tokens, trial.source(index)[: len(tokens)], logits_in(job, index))
+    return scores.kl
 
-    for sample in range(len(trial.tokens)):
-        trial.score(sample, logits(sample))
+
+def _compared(trial: Trial, job: Json, found: Json, device: str, noise: Array, notes: list[str]) -> list[Check]:
     return [
         _tokenizer_check(trial, found["probes"], notes),
-        own_runtime.within_noise("vLLM's logits", trial, trial.expected, logits(0), noise),
+        own_runtime.within_noise("vLLM's logits", trial, trial.expected, logits_in(job, 0), noise),
         replace(own_runtime.judged(trial, device, job["prompt"], found["new"], noise), name="vLLM's generation"),
     ]
 

@@ -98,6 +98,38 @@ def _greedy(llm: Any, prompt: Any, count: int) -> Any:
     return llm.generate(prompt, asked, use_tqdm=False)[0]
 
 
+def _stops(llm: Any) -> list[int]:
+    declared = llm.model_config.try_get_generation_config().get("eos_token_id")
+    listed = [*(declared if isinstance(declared, list) else [declared]), llm.get_tokenizer().eos_token_id]
+    return [own for own in listed if own is not None]
+
+
+def _answer(llm: Any, question: Json) -> list[int] | str:
+    """The tokens, or why there are none."""
+    penalty = 1.0 if question["is_plain"] else llm.get_default_sampling_params().repetition_penalty
+    asked = SamplingParams(
+        temperature=0, max_tokens=question["limit"], repetition_penalty=penalty, stop=question["until"]
+    )
+    try:
+        if question["messages"]:
+            (found,) = llm.chat(question["messages"], asked, tools=question["tools"] or None, use_tqdm=False)
+        else:
+            (found,) = llm.generate(question["text"], asked, use_tqdm=False)
+    except ValueError as error:  # of the template
+        return str(error)[:280]
+    return list(found.outputs[0].token_ids)
+
+
+def _likelihoods(llm: Any, pairs: list[list[list[int]]]) -> list[tuple[float, bool]]:
+    asked = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
+    answers = llm.generate([{"prompt_token_ids": context + rest} for context, rest in pairs], asked, use_tqdm=False)
+    steps = (
+        [own[token] for own, token in zip(answer.prompt_logprobs[len(context) :], rest, strict=True)]
+        for answer, (context, rest) in zip(answers, pairs, strict=True)
+    )
+    return [(sum(own.logprob for own in found), all(own.rank == 1 for own in found)) for found in steps]
+
+
 def _seconds(llm: Any, length: int, count: int) -> float:
     prompt = {"prompt_token_ids": torch.randint(len(llm.get_tokenizer()), (length,)).tolist()}
     start = time.perf_counter()
@@ -122,10 +154,13 @@ def run(job: Json, found: Json) -> None:
         found["seconds"] = [[_seconds(llm, length, count) for count in counts] for _ in range(1 + timed["runs"])][1:]
         found["memory"] = llm.apply_model(_memory)[0]
         return
-    found["probes"] = [llm.get_tokenizer().encode(own) for own in job["probes"]]
-    found["new"] = list(_greedy(llm, {"prompt_token_ids": job["prompt"]}, job["new_tokens"]).outputs[0].token_ids)
+    found["probes"], found["stops"] = [llm.get_tokenizer().encode(own) for own in job.get("probes", ())], _stops(llm)
+    if "prompt" in job:
+        found["new"] = list(_greedy(llm, {"prompt_token_ids": job["prompt"]}, job["new_tokens"]).outputs[0].token_ids)
+    found["answers"] = [_answer(llm, own) for own in job.get("questions", ())]
+    found["likelihoods"] = _likelihoods(llm, job["pairs"]) if job.get("pairs") else []
     llm.apply_model(_listen)
-    for index, tokens in enumerate(job["samples"]):
+    for index, tokens in enumerate(job.get("samples", ())):
         save_file({"logits": _logits(llm, tokens)}, Path(job["folder"], f"{index}.safetensors"))
 
 

@@ -1,0 +1,58 @@
+"""`qpipe verify BUILD model=SOURCE`."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from qpipe import errors
+from qpipe.cli import terminal
+from qpipe.cli.arguments import parse_arguments
+from qpipe.cli.existing import paths_and_values, settings_for
+from qpipe.config.catalog import Catalog
+from qpipe.errors import refusal
+from qpipe.executor.audit import auditing
+from qpipe.executor.compare import find_builds
+from qpipe.plan.output import check_writable
+from qpipe.plan.planner import plan_source
+from qpipe.report.folder import AUDITOR, PAGE, REPORT, read_report
+from qpipe.report.page import build_page
+from qpipe.support.files import write_json, write_text
+
+USAGE = """usage: qpipe verify BUILD model=SOURCE [verify.*=...] [benchmark.*=...] [until=verify] [output=DIR]
+
+Grades a build that any tool made: a GGUF file, or an OpenVINO, GPTQ, AWQ, compressed-tensors or MLX folder. model= is
+the float model that it was made from. until=verify leaves out the timing. The build is only read; report.json and
+report.html go to outputs/verify-NAME. A broken build exits with 3."""
+
+
+def _report_folder(output: str, build: Path) -> Path:
+    folder, fix = Path(output).expanduser().resolve(), "set output= to another folder."
+    if folder.is_relative_to(build.resolve()):
+        raise refusal(f"output={output} is inside the build, which is only read.", fix)
+    check_writable(folder, "the reports' folder", fix)
+    taken = [folder / name for name in (REPORT, PAGE) if (folder / name).exists()]
+    if taken and not read_report(folder, AUDITOR):
+        raise refusal(f"{taken[0]} is not a report of `qpipe verify`, and would be overwritten.", fix)
+    return folder
+
+
+def verify_command(words: Sequence[str]) -> int:
+    arguments = parse_arguments(words)
+    if arguments.help:
+        print(USAGE)
+        return errors.DONE
+    paths, values = paths_and_values(arguments.overrides, "verify", ("output", "until"))
+    if (until := values.pop("until", "benchmark")) not in ("verify", "benchmark"):
+        raise refusal(f"until={until} cannot apply to `qpipe verify`.", "set until=verify, or remove it.")
+    own, *others = find_builds(paths)
+    if others:
+        raise refusal(f"`qpipe verify` takes one build, and is given {1 + len(others)}.", "use `qpipe compare`.")
+    folder = _report_folder(str(values.pop("output", None) or f"outputs/verify-{Path(own.name).name}"), own.build)
+    plan = plan_source(*settings_for([own], values, Catalog(arguments.config_dir)))
+    print(f"verifying {own.name} against {plan.source.label}", flush=True)
+    with auditing(plan) as auditor:
+        report = auditor.measure(own.name, own.build, is_timed=until == "benchmark")
+    write_json(folder / REPORT, report := report | {"command": shlex.join(["qpipe", "verify", *words])})
+    write_text(folder / PAGE, build_page(report))
+    terminal.show_audit(report, folder)
+    return errors.DONE if report["verify"]["passed"] else errors.NOT_VERIFIED

@@ -1,0 +1,98 @@
+"""`verify.tasks` -> lm-evaluation-harness's tasks. The plan runs this as a child, to refuse early and to hash them."""
+
+import inspect
+import json
+import random
+import sys
+from contextlib import chdir
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+from lm_eval.tasks import TaskManager
+
+from qpipe.errors import Refusal, nearest, one_line, refusal
+from qpipe.support.files import Json
+from qpipe.support.hashing import digest, file_hash
+
+Rows = dict[str, dict[str, Any]]  # each row of the report, and the tasks that it pools
+_YAML = (".yaml", ".yml")
+_PLACES = ("dataset_kwargs", "metadata")  # of a task's config: they hold paths
+_FIX = "correct the task; `lm_eval` must be able to run it from this working folder."
+
+
+def _names_in(path: Path, manager: Any) -> list[str]:
+    """A file's task or group. Of a folder's, those that none of its groups has."""
+    index = {name: own for name, own in manager.task_index.items() if own.yaml_path}
+    own = {name: entry for name, entry in index.items() if entry.yaml_path.resolve().is_relative_to(path)}
+    for file in [path] if path.is_file() else sorted(path.rglob("*.yaml")):
+        yaml.compose(file.read_bytes())  # the harness passes over a file that it cannot parse
+    if not own:
+        raise refusal(f"verify.tasks: {path} defines no task.", "give it a file named *.yaml that has a `task:` key.")
+    groups = (manager.load(name) for name in own if name in manager.all_groups)
+    inner = {child for loaded in groups for children in loaded["group_map"].values() for child in children}
+    return sorted(own.keys() - inner)
+
+
+def _load(entries: list[str]) -> Rows:
+    paths = {own: path.resolve() for own in entries if (path := Path(own).expanduser()).exists()}
+    if absent := [own for own in entries if own not in paths and ("/" in own or own.endswith(_YAML))]:
+        raise refusal(f"verify.tasks: {absent[0]} does not exist.", "name a task, a task's YAML file, or their folder.")
+    folders = [path if path.is_dir() else path.parent for path in paths.values()]
+    manager = TaskManager(include_path=folders, include_defaults=len(paths) < len(entries))
+    if unknown := [own for own in entries if own not in paths and own not in manager.all_tasks]:
+        fix = f"did you mean {nearest(unknown[0], manager.all_tasks)}? For a task of your own, give its folder."
+        raise refusal(f"verify.tasks: lm-evaluation-harness has no task {unknown[0]}.", fix)
+    names = [name for own in entries for name in (_names_in(paths[own], manager) if own in paths else [own])]
+    return {name: manager.load(name)["tasks"] for name in dict.fromkeys(names)}
+
+
+def seed(tasks: dict[str, Any]) -> None:
+    """As `lm_eval` does, so that every model gets the examples that it would give."""
+    random.seed(0)
+    np.random.seed(1234)
+    for task in tasks.values():
+        task.set_fewshot_seed(1234)
+        task.set_config("num_fewshot", task.get_config("num_fewshot") or 0)
+
+
+def _code_of(value: Any) -> str:
+    """A function of the user's can call any other in its file."""
+    return file_hash(Path(inspect.getfile(value))) if inspect.isfunction(value) else type(value).__name__
+
+
+def load_tasks(entries: list[str], folder: str, limit: int | None) -> tuple[Rows, Json]:
+    """Also their hash and their size. Relative paths start from `folder`."""
+    hashed, requests = [], list[Any]()
+    try:
+        with chdir(folder):
+            rows = _load(entries)
+        for tasks in rows.values():
+            seed(tasks)
+            for name, task in tasks.items():
+                if getattr(task, "UNSAFE_CODE", False) or getattr(task, "MULTIMODAL", False):
+                    raise refusal(f"the task {name} needs images, or runs the model's code.", "remove it.")
+                task.build_all_requests(limit=limit)
+                config = {key: own for key, own in vars(task.config).items() if key not in _PLACES}
+                hashed.append(json.dumps([config, [(own.doc, own.args) for own in task.instances]], default=_code_of))
+                requests += task.instances
+    except Refusal:
+        raise
+    except Exception as error:  # of a user's file, or of a download
+        raise refusal(f"verify.tasks cannot be loaded: {type(error).__name__}: {one_line(error)}", _FIX) from None
+    size = {"characters": sum(len(own.args[0]) for own in requests)}
+    size["generations"] = sum(own.request_type == "generate_until" for own in requests)
+    return rows, {"digest": digest([list(rows), hashed]), "names": list(rows), **size}
+
+
+def answer(request: Json) -> Json:
+    try:
+        return load_tasks(**request)[1]
+    except Refusal as error:
+        return {"problems": list(map(asdict, error.problems))}
+
+
+if __name__ == "__main__":
+    print(f"\n{json.dumps(answer(json.load(sys.stdin)))}")

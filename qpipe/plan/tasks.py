@@ -1,0 +1,26 @@
+"""`verify.tasks`, loaded once by the plan: a wrong name or file is refused before any work."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from qpipe.config.schema import VerifySettings
+from qpipe.errors import Problem, Refusal, refusal
+from qpipe.plan.types import Tasks
+from qpipe.support.asking import ask_child
+
+
+def plan_tasks(verify: VerifySettings) -> Tasks | None:
+    if not verify.tasks:
+        for key in ("min_recovery", "task_limit"):
+            if getattr(verify, key) is not None:
+                raise refusal(f"verify.{key} cannot apply without tasks.", "add verify.tasks=[...], or remove it.")
+        return None
+    if not find_spec("lm_eval"):
+        cause = "verify.tasks needs lm-evaluation-harness, which is not installed."
+        raise refusal(cause, "install qpipe's extra `tasks`, or run `pip install lm-eval`.")
+    files = {"entries": list(verify.tasks), "folder": str(Path.cwd())}
+    request, fix = files | {"limit": verify.task_limit}, "check the network, or use a task with local files."
+    found = ask_child("qpipe.evaluate.task_files", request, "verify.tasks", fix)
+    if "problems" in found:
+        raise Refusal(*(Problem(**problem) for problem in found["problems"]))
+    return Tasks(files, found["digest"], tuple(found["names"]), found["characters"], found["generations"])
