@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import qpipe.targets.openvino  # noqa: F401  (turns telemetry off, for the peers too)
-from benchmarks import families, formats, growth, llama_cpp, packed, recipes, solver
+from benchmarks import families, formats, grades, growth, llama_cpp, packed, recipes, solver
 from benchmarks.builds import RECIPES
 from qpipe.errors import QpipeError
 
@@ -60,6 +60,10 @@ def _parser() -> argparse.ArgumentParser:
     own.add_argument("--scoring", default="default", help="as verify.source takes it")
     own.add_argument("--cases", nargs="+", choices=formats.CASES, default=list(formats.CASES))
     command(formats.formats_scale, real_model=False).add_argument("--layers", type=int, default=32)
+    own = command(grades.grades, real_model=False)
+    own.add_argument("models", nargs="+", help="as model= takes them")
+    own.add_argument("--cases", nargs="+", choices=grades.CASES, default=list(grades.CASES))
+    own.add_argument("--keep", action="store_true", help="take the reports of an earlier run, where there are any")
     command(growth.growth, real_model=False)
     command(families.families, real_model=False).add_argument("folders", nargs="+", type=Path)
     command(families.mixtures, real_model=False)

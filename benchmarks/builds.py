@@ -33,7 +33,7 @@ class Built:
         return sum(path.stat().st_size for path in files)
 
 
-def qpipe_command(source: Path, folder: Path, *words: str) -> list[str]:
+def qpipe_command(source: Path | str, folder: Path, *words: str) -> list[str]:
     return [sys.executable, "-P", "-m", "qpipe", f"model={source}", f"output={folder / 'build'}", *words]
 
 

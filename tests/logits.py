@@ -24,7 +24,7 @@ TOKENS = np.random.default_rng(0).integers(5, 260, 40)
 def assert_streams(build, expected, source=None, atol=2e-4):
     """On the code that is the reference, and on the mapping's."""
     source = source or build.stage("load").model()
-    streamed = source_reference(source, TOKENS[None], build.root / "memo.safetensors").logits(0)
+    streamed = source_reference(source, source.floats, TOKENS[None], build.root / "memo.safetensors").logits(0)
     np.testing.assert_allclose(streamed, expected, atol=atol)
     if source.info.spec:
         mapped = StreamedPass(Weights(open_mapped(source), source.floats)).forward(torch.tensor(TOKENS)[None])

@@ -12,6 +12,10 @@ from qpipe.errors import Findings, one_line, refusal, some_of
 from qpipe.support.files import MAX_JSON_BYTES, Json, read_json, read_text, refuse_lfs_pointer
 
 
+def has_vocabulary(files: set[str]) -> bool:
+    return bool(files & WHOLE_VOCABULARIES) or {"vocab.json", "merges.txt"} <= files
+
+
 def check_side_files(source: Source, vocab_size: int | None, findings: Findings) -> None:
     """What can be known without importing transformers."""
     parsed: dict[str, Json] = {}
@@ -23,7 +27,7 @@ def check_side_files(source: Source, vocab_size: int | None, findings: Findings)
             else:
                 with path.open("rb") as file:
                     refuse_lfs_pointer(file.read(64), path)
-    if not (source.files & WHOLE_VOCABULARIES or {"vocab.json", "merges.txt"} <= source.files):
+    if not has_vocabulary(source.files):
         fix = "copy the tokenizer files of the model that it was trained from into the folder."
         findings.refuse(f"{source.label} has no tokenizer.json or tokenizer.model.", fix)
     try:

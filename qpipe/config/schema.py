@@ -139,7 +139,7 @@ class VerifySettings:
     split: str | None = setting(None, "the data set's split; null: test, or else validation")
     column: str | None = setting(None, "the column with the text or the messages; null: by the usual names")
     images: int | None = setting(None, "rows with images; null: by their share of the data", low=0, high=4096)
-    answer_tokens: int = setting(48, "the longest answer to each of the questions", low=8, high=8192)
+    answer_tokens: int = setting(40, "the longest answer to each of the questions", low=8, high=8192)
     long_prompt: int = setting(2048, "tokens in the long prompt, or the model's limit; 0: none", low=0, high=1048576)
     tasks: tuple[str, ...] = setting((), "lm-evaluation-harness tasks: names, YAML files, or folders of them")
     task_limit: int | None = setting(None, "documents of each task; null: all", low=1)

@@ -81,5 +81,5 @@ def questions_for(tokenizer: Any, is_trained: bool, limit: int, long_prompt: int
     elif (length := min(long_prompt, context)) >= _SHORTEST_LONG:
         others.append(_long(tokenizer, length))
     room = max(1, min(SAMPLE_TOKENS, context - len(tokenizer(SAMPLE_PROMPT).input_ids)))
-    sample = Question(TEXT, room, SAMPLE_PROMPT, key="Paris", is_plain=True)
+    sample = Question(TEXT, room, SAMPLE_PROMPT, key="Paris")
     return [sample, *(own for own in others if len(prompt_of(own, tokenizer)) + own.limit <= context)]

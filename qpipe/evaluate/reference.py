@@ -1,6 +1,6 @@
 """Reference logits from the model's own forward: on the source's weights, or on a quantized model's, widened."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache, partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qpipe.checkpoint.saving import is_sound, save_tensors
 from qpipe.checkpoint.tensors import Array, map_file
-from qpipe.model.info import Linear
+from qpipe.model.info import Linear, ModelInfo
 from qpipe.model.network import BlockCall, Matmul
 from qpipe.model.opening import CPU, open_model
 from qpipe.model.source import SourceModel
@@ -21,7 +21,7 @@ from qpipe.solver.store import ACTIVATION_LEVELS, QuantizedModel
 from qpipe.support.files import locked
 from qpipe.support.progress import track
 
-_TOKENS_A_PASS = 2048
+_TOKENS_A_PASS, _HELD_BYTES = 2048, 0.7e9
 opened = lru_cache(1)(open_model)
 
 
@@ -119,9 +119,28 @@ class Reference:
         return self._model.logits(self._head_inputs[sample])
 
 
-def source_reference(source: SourceModel, tokens: Array, memo: Path) -> Reference:
+@contextmanager
+def holding(floats: Callable[..., Array], info: ModelInfo) -> Iterator[Callable[..., Array]]:
+    """A small model's weights are kept meanwhile: for a short text, widening one takes longer than using it."""
+    held, is_open = dict[tuple[object, ...], Array](), 4 * info.parameters <= _HELD_BYTES
+
+    def read(name: str, rows: Array | slice = slice(None)) -> Array:
+        if not (is_open and isinstance(rows, slice)):
+            return floats(name, rows)
+        if (key := (name, rows.start, rows.stop, rows.step)) not in held:
+            held[key] = floats(name, rows)
+        return held[key]
+
+    try:
+        yield read
+    finally:
+        is_open = False
+        held.clear()
+
+
+def source_reference(source: SourceModel, floats: Floats, tokens: Array, memo: Path) -> Reference:
     """The source's outputs. `memo` keeps them, so the builds of one model share one pass."""
-    model = Streamed(source)
+    model = Streamed(source, floats)
     with locked(memo.with_suffix(".lock")):
         if is_sound(memo):
             return Reference(model, torch.tensor(map_file(memo)["head_inputs"]))

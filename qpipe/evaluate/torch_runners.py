@@ -68,7 +68,7 @@ class TorchRunner(_Generating):
 
 
 class StreamedRunner(_Generating):
-    """The source's code, on its own weights unless `floats` gives others. Each step reads them all again."""
+    """The source's code, on its own weights unless `floats` gives others. Each step reads them all."""
 
     def __init__(
         self, name: str, source: SourceModel, tokenizer: Any, floats: Floats | None = None, hooks: Hooks | None = None

@@ -111,7 +111,7 @@ class DvcJob:
     def _run(self, stage: str, force: bool) -> None:
         with self._repo() as repo:
             try:
-                allocator = machine.allocator_variables() if stage == "quantize" else {}
+                allocator = machine.allocator_variables(stage == "quantize") if stage in ("quantize", "verify") else {}
                 with temporary_variables({DVC_STATE: repo.site_cache_dir, **allocator}):
                     repo.reproduce(stage, single_item=True, force=force)
             except DvcException as error:

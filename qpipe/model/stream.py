@@ -216,8 +216,15 @@ class Weights:
     def matrices(self, call: Matmul) -> Iterator[tuple[slice, Tensor]]:
         """Runs of rows of a matmul's weight, as [outputs, inputs]. Only the head comes in more than one."""
         if call.parameter is self.model.head and not call.transposed:
-            for run in torch.arange(call.width, device=self.model.device).split(_HEAD_ROWS):
-                yield slice(int(run[0]), int(run[-1]) + 1), self.rows(call.parameter, run)
+            slots = self.model.slots(call.parameter, None)
+            is_plain = (
+                len(slots) == 1 and not slots[0].transposed and slots[0].rows == slots[0].into == range(call.width)
+            )
+            for run in (slice(at, min(at + _HEAD_ROWS, call.width)) for at in range(0, call.width, _HEAD_ROWS)):
+                if is_plain:
+                    yield run, torch.as_tensor(self._floats(slots[0].name, run), device=self.model.device).float()
+                else:
+                    yield run, self.rows(call.parameter, torch.arange(run.start, run.stop, device=self.model.device))
             return
         values, transposed = self.held(call.parameter, call.expert)
         is_ready = transposed == call.transposed or self.model.placement(call.parameter).apart

@@ -4,20 +4,19 @@ A failed verdict is a result like any other: it is stored, and the command exits
 """
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from qpipe.checkpoint.tensors import map_file
 from qpipe.evaluate.reference import dequantized_reference, opened
-from qpipe.model.mapping_check import compare_maths
 from qpipe.model.survey import OWN_CODE
 from qpipe.solver.calibration.samples import shared_fraction
 from qpipe.solver.methods import TOKENS_FILE
 from qpipe.solver.store import QuantizedModel
 from qpipe.stages import Stage
-from qpipe.support.files import Json, write_json
+from qpipe.support.files import write_json
 from qpipe.targets import target_of
 from qpipe.targets.judging import Judging
 from qpipe.targets.trial import Check, Outcome, Trial
@@ -25,16 +24,6 @@ from qpipe.targets.trial import Check, Outcome, Trial
 ON_IMAGES = "on rows with images"
 _WORST_LAYERS = 5
 _OVERLAP_LIMIT = 0.02
-
-
-def _maths_check(judging: Judging) -> list[Check]:
-    """A build from a wrong mapping can agree with the class on short texts."""
-
-    def compute() -> list[Json]:
-        found = compare_maths(judging.source)
-        return [] if found is None else [asdict(Check("mapping", found.passed, found.detail))]
-
-    return [Check(**own) for own in judging.side.remembered("mapping", compute)]
 
 
 def _score_images(stage: Stage, model: QuantizedModel, outcome: Outcome, notes: list[str]) -> Outcome:
@@ -82,7 +71,7 @@ def run(stage: Stage) -> None:
     judging = Judging(target, source, stage.texts, inputs)
     model = QuantizedModel(source, stage.root / "quantize", target.layout.float_ends)
     outcome = target.verify(trial := _trial(stage, judging, model))
-    checks = [*_maths_check(judging), *outcome.checks]
+    checks = [Check("mapping", own.passed, own.detail) for own in [judging.mapping] if own] + outcome.checks
     if not np.isfinite(trial.expected.max(1)).all():
         checks.append(Check("reference", False, "the reference's own logits are not finite"))
     if inputs["text"]["images"]:

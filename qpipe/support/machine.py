@@ -62,13 +62,14 @@ def childrens_peak_memory() -> int:
     return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def allocator_variables() -> dict[str, str]:
-    """For the solver. By default glibc's heap grows to twice what is in use.
+def allocator_variables(is_frugal: bool = True) -> dict[str, str]:
+    """For work on large arrays, whose fresh pages cost more than filling them.
 
-    Each thread's arena keeps what it has freed, and small cached pieces keep freed tensors from merging.
+    Unless it `is_frugal`, glibc's heap grows to twice what is in use: each thread's arena keeps what it has freed, and
+    small cached pieces keep freed tensors from merging. But OpenVINO's compiler is slow without those.
     """
-    settings = {"arena_max": cores() // 4 + 1, "tcache_count": 0, "mxfast": 0, "hugetlb": 1}
-    settings |= {"mmap_threshold": 2**25, "trim_threshold": 2**28}
+    settings = {"arena_max": cores() // 4 + 1, "tcache_count": 0, "mxfast": 0} if is_frugal else {}
+    settings |= {"hugetlb": 1, "mmap_threshold": 2**25, "trim_threshold": 2**28}
     words = [*(f"glibc.malloc.{key}={value}" for key, value in settings.items()), os.environ.get("GLIBC_TUNABLES")]
     return {"GLIBC_TUNABLES": ":".join(filter(None, words))}
 

@@ -53,4 +53,8 @@ def audit(target: Target, source: SourceModel, work: Path, inputs: Json) -> Json
     if inputs["tasks"]:
         judging.run_tasks(opening, inputs["task_files"])
     facts = {"scored_in": WIDENED if widened else runtime, "scored_as_run": is_as_run}
-    return judging.verdict(Outcome(runtime, [], facts), build)
+    is_bare = any(build.glob("*.safetensors")) and not opening.has_tokenizer
+    notes = [
+        "WARNING: the build has no tokenizer files, so the source's were used. Copy them in to serve it."
+    ] * is_bare
+    return judging.verdict(Outcome(runtime, [], facts, notes), build)

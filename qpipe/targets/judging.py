@@ -45,10 +45,12 @@ class Judging:
         self.tokens = target.runnable(self.tokens, self.tokenizer, info) if as_run else self.tokens
         self._samples.facts.update(length=self.tokens.shape[1], tokens=self.tokens.size)
         self.side = side = SourceSide(source, self.tokenizer)
-        self.reference = side.reference(self.tokens)
-        asked = inputs["answer_tokens"], inputs["long_prompt"], target.context(info)
-        self.questions = questions_for(self.tokenizer, side.is_trained, *asked)
-        self._expected = side.replies(self.questions)
+        with side.at_hand():
+            self.reference = side.reference(self.tokens)
+            asked = inputs["answer_tokens"], inputs["long_prompt"], target.context(info)
+            self.questions = questions_for(self.tokenizer, side.is_trained, *asked)
+            self._expected, self._cache_layers = side.replies(self.questions), side.cache_layers()
+            self.mapping = side.mapping_check()
         self.context = max(len(prompt_of(own, self.tokenizer)) + own.limit for own in self.questions)
         self.scores, self.behaviour, self._kinds = Scores(), Behaviour(), list[Array]()
         self._tasks: Json | None = None
@@ -79,9 +81,10 @@ class Judging:
             raise failure("the files of verify.tasks changed during the run.", "run the same command again.")
         context = min(self.target.context(self.source.info), _TASK_CONTEXT)
         key = [asked["digest"], context, version("lm_eval"), code_hash("qpipe.evaluate.tasks")]
-        expected = self.side.remembered(
-            key, lambda: values_of(self.side.runner, self.tokenizer, context, rows, asked["limit"])
-        )
+        with self.side.at_hand():
+            expected = self.side.remembered(
+                key, lambda: values_of(self.side.runner, self.tokenizer, context, rows, asked["limit"])
+            )
         with closing(self.target.open(replace(opening, context=context))) as runner:
             try:
                 results = results_of(rows, expected, values_of(runner, self.tokenizer, context, rows, asked["limit"]))
@@ -159,7 +162,7 @@ class Judging:
             "behaviour": self.behaviour.summary(is_trained),
             "tasks": self._tasks,
             "text": {**self._samples.facts, "files": self._inputs["text"]["files"]},
-            "kv_cache_layers": self.side.cache_layers(),
+            "kv_cache_layers": self._cache_layers,
             **({"sample": {"prompt": SAMPLE_PROMPT, "text": answers[0]["build"]}} if answers else {}),
             **outcome.facts,
             "source_sample": {"prompt": SAMPLE_PROMPT, "text": self._expected[0].text},

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from qpipe.checkpoint.tensors import Array
+from qpipe.checkpoint.tokenizer import has_vocabulary, load_tokenizer
 from qpipe.errors import one_line
 from qpipe.evaluate.runner import Question, Runner
 from qpipe.solver.store import QuantizedModel
@@ -32,6 +33,14 @@ class Opening:
     work: Path
     context: int  # the most tokens that it is asked to hold
     trusted: bool  # the build's own code may run
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Some tools save the weights alone."""
+        return has_vocabulary({path.name for path in self.build.iterdir()})
+
+    def own_tokenizer(self) -> Any:
+        return load_tokenizer(self.build) if self.has_tokenizer else self.tokenizer
 
 
 @dataclass(frozen=True)

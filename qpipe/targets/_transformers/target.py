@@ -79,12 +79,11 @@ class TransformersTarget(Target):
         write_folder(model, folder, lambda *_: {}, {}, lambda _: None, [])
 
     def open(self, opening: Opening) -> Runner:
-        from qpipe.checkpoint.tokenizer import load_tokenizer
         from qpipe.evaluate.torch_runners import TorchRunner
         from qpipe.runtime.loading import from_quantized
 
         model = from_quantized(opening.build, dtype="float32", trust_remote_code=opening.trusted)
-        return TorchRunner("qpipe's torch runtime", model, load_tokenizer(opening.build))
+        return TorchRunner("qpipe's torch runtime", model, opening.own_tokenizer())
 
     def verify(self, trial: Trial) -> Outcome:
         from qpipe.targets._transformers.verification import verify_build

@@ -84,7 +84,7 @@ def verify_build(trial: Trial, loader: Loader, kv_cache: str | None) -> Outcome:
                 found = logits_of(model, trial.sample)
                 checks.append(within_noise("outside loader", trial, trial.expected, found, noise))
             prompt, new = _generated(trial, model)
-            trial.examine(TorchRunner(runtime, model, load_tokenizer(trial.build)))
+            trial.examine(TorchRunner(runtime, model, trial.own_tokenizer()))
             del model
             checks.append(judged(trial, device, prompt, new, noise))
             facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(new)}

@@ -61,7 +61,9 @@ class LlamaRunner(Runner):
         """A token at a time, as the server scores only what it writes. It keeps the shared start in its cache."""
         found, others = [], (self._server.tokenize("a", False)[-1], len(self.keys["tokenizer.ggml.tokens"]))
         for context, continuation in track(pairs, f"tasks: {self.name}"):
-            steps = [self._server.chance_of(context + continuation[:at], own, *others) for at, own in enumerate(continuation)]
+            steps = [
+                self._server.chance_of(context + continuation[:at], own, *others) for at, own in enumerate(continuation)
+            ]
             found.append((sum(own[0] for own in steps), all(own[1] for own in steps)))
         return found
 

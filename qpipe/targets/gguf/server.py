@@ -62,8 +62,10 @@ class Server(JsonServer):
         return self.ask("/apply-template", messages=list(messages), **{"tools": list(tools)} if tools else {})["prompt"]
 
     def _step(self, prompt: list[int], **options: Any) -> Json:
-        """One greedy token. The empty stop word drops its text, which the server refuses if it is no whole character."""
-        return self.ask("/completion", prompt=prompt, n_predict=1, temperature=0, stop=[""], return_tokens=True, **options)
+        """One greedy token. The empty stop word drops its text: the server refuses a part of a character."""
+        return self.ask(
+            "/completion", prompt=prompt, n_predict=1, temperature=0, stop=[""], return_tokens=True, **options
+        )
 
     def generated(self, prompt: str, **options: Any) -> Iterator[int]:
         """The tokens of the greedy reply, until one ends it. The server keeps what came before in its cache."""

@@ -50,9 +50,9 @@ class Mlx(Target):
     def open(self, opening: Opening) -> Runner:
         if not accepts.installed():
             raise RuntimeError("mlx-lm is not installed (qpipe's extra `mlx` has it).")
-        from qpipe.targets.mlx.running import open_build
+        from qpipe.targets.mlx.running import MlxRunner, place
 
-        return open_build(opening.build)
+        return MlxRunner(opening, True, place())
 
     def verify(self, trial: Trial) -> Outcome:
         from qpipe.targets.mlx.verification import verify_build

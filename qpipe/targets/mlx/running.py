@@ -13,14 +13,15 @@ from mlx_lm.generate import batch_generate, generate_step
 from mlx_lm.utils import load_config, load_model
 
 from qpipe.checkpoint.tensors import Array
-from qpipe.checkpoint.tokenizer import ids_of, load_tokenizer
+from qpipe.checkpoint.tokenizer import ids_of
 from qpipe.config.schema import BenchmarkSettings
 from qpipe.errors import one_line
-from qpipe.evaluate.runner import Question, Runner, TokenRunner
+from qpipe.evaluate.runner import Question, TokenRunner
 from qpipe.support import machine
 from qpipe.support.files import Json
 from qpipe.targets import timings
 from qpipe.targets.mlx.accepts import installed
+from qpipe.targets.trial import Opening
 
 
 def place(asked: str = "gpu") -> str:
@@ -76,9 +77,9 @@ def generated(model: Any, prompt: list[int], count: int) -> Iterator[int]:
 class MlxRunner(TokenRunner):
     """mlx-lm applies no penalty unless it is asked to."""
 
-    def __init__(self, build: Path, model: Any, where: str) -> None:
-        tokenizer = load_tokenizer(build)
-        stops = ids_of(load_config(build).get("eos_token_id")) or ids_of(tokenizer.eos_token_id)
+    def __init__(self, opening: Opening, in_float32: bool, where: str) -> None:
+        tokenizer, model = opening.own_tokenizer(), for_long_texts(loaded(opening.build, in_float32))
+        stops = ids_of(load_config(opening.build).get("eos_token_id")) or ids_of(tokenizer.eos_token_id)
         super().__init__(f"{installed()} on {where.upper()}", tokenizer, stops)
         self._model = model
 
@@ -91,11 +92,6 @@ class MlxRunner(TokenRunner):
             return batch_generate(self._model, ends, prompts, max_tokens=limits, return_token_ids=True).token_ids
         except Exception as error:  # a class can raise anything
             raise RuntimeError(one_line(error)) from None
-
-
-def open_build(build: Path) -> Runner:
-    where = place()
-    return MlxRunner(build, for_long_texts(loaded(build, in_float32=True)), where)
 
 
 def time_build(build: Path, settings: BenchmarkSettings, device: str, threads: int) -> Json:

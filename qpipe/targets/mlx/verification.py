@@ -43,11 +43,7 @@ def verify_build(trial: Trial) -> Outcome:
             detail = f"{len(new)} tokens, off the dequantized model's choices by {miss:.2g} nats (limit {limit:.2g})"
             checks.append(Check("generation", miss <= limit, detail))
             del model
-            trial.examine(
-                running.MlxRunner(
-                    trial.build, running.for_long_texts(running.loaded(trial.build, where == "cpu")), where
-                )
-            )
+            trial.examine(running.MlxRunner(trial, where == "cpu", where))
     if not is_whole:
         score_dequantized(trial)
         facts["scored_in"] = DEQUANTIZED

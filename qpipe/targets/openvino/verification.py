@@ -1,6 +1,10 @@
-"""The fidelity gate in OpenVINO. One compiled copy of the model is in memory at a time."""
+"""The fidelity gate in OpenVINO. One compiled copy of a large model is in memory at a time."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 import openvino as ov
 
@@ -29,6 +33,24 @@ from qpipe.targets.trial import Check, Outcome, Trial, failing_as
 MAX_DEVIATION = 0.001
 MAX_DEFAULT_KL = 0.25  # healthy builds show under 0.02; a faulty kernel shows several nats
 _IN_F32 = {"INFERENCE_PRECISION_HINT": "f32"}
+_SMALL_BYTES = 0.3e9
+
+Take = Callable[[str], Any]
+
+
+def _compiled(trial: Trial, modes: tuple[str, ...], device: str) -> Take:
+    """Gives each copy once. Compiling takes one core, and most of a small model's time, so those are made together."""
+
+    def scorer(properties: Json) -> Scorer:
+        return Scorer(read_graph(trial.build), trial.threads, properties)
+
+    makers: dict[str, Callable[[], Any]] = {"exact": partial(scorer, EXACT), "default": partial(scorer, {})}
+    makers |= {mode: partial(open_pipeline, trial.build, mode, "CPU", trial.threads, EXACT) for mode in modes}
+    makers["users'"] = partial(open_pipeline, trial.build, modes[0], device, trial.threads)
+    if sum(path.stat().st_size for path in trial.build.glob("*.bin")) < _SMALL_BYTES:
+        with ThreadPoolExecutor(trial.threads) as pool:
+            makers = {name: pool.submit(make).result for name, make in makers.items()}
+    return lambda name: makers.pop(name)()
 
 
 def verify_build(trial: Trial, float_vision: bool) -> Outcome:
@@ -38,10 +60,10 @@ def verify_build(trial: Trial, float_vision: bool) -> Outcome:
     spec, windows, pages = model.info.spec, model.info.mixing.windows, not why_not_paged(model.info.mixing)
     has_sdpa = not model.info.vision or has_sdpa_mode(type_of(model.info))
     modes = tuple(mode for mode, runs in zip(MODES, (has_sdpa, pages), strict=True) if runs)
-    generated: dict[str, list[Generated]] = {}
+    generated, take = dict[str, list[Generated]](), _compiled(trial, modes, device)
     for mode in track(modes, "verify: generation"):
         with failing_as(f"{mode} mode", checks):
-            pipeline = open_pipeline(trial.build, mode, "CPU", trial.threads, EXACT)
+            pipeline = take(mode)
             runs = (
                 generate_from_text(pipeline, trial.tokenizer, prompts)
                 if model.info.vision
@@ -59,14 +81,14 @@ def verify_build(trial: Trial, float_vision: bool) -> Outcome:
         with failing_as("paged slopes", checks):
             checks.append(structure.paged_slopes(read_graph(trial.build), spec))
     with failing_as("logits", checks):
-        checks += _logit_checks(trial, generated)
+        checks += _logit_checks(trial, take, generated)
     facts: Json = {"device": device.lower(), "ran_on_target_device": device == trial.device.upper()}
     notes: list[str] = []
     with failing_as("default settings", checks):
-        checks.append(_default_settings(trial, facts, notes))
+        checks.append(_default_settings(trial, take, facts, notes))
     with failing_as("text generation", checks):
         required = facts.get("required_properties") if device == "CPU" else None
-        pipeline = open_pipeline(trial.build, modes[0], device, trial.threads, required)
+        pipeline = open_pipeline(trial.build, modes[0], device, trial.threads, required) if required else take("users'")
         reply = pipeline.generate(
             SAMPLE_PROMPT if model.info.vision else [SAMPLE_PROMPT], generation_config=fixed_length(12)
         )
@@ -86,7 +108,7 @@ def _verify_whole(outcome: Outcome, trial: Trial, modes: tuple[str, ...], float_
     return with_image_prompt(outcome, trial, modes, float_vision)
 
 
-def _logit_checks(trial: Trial, generated: dict[str, list[Generated]]) -> list[Check]:
+def _logit_checks(trial: Trial, take: Take, generated: dict[str, list[Generated]]) -> list[Check]:
     """Also scores every sample, for the quality gate."""
     checks, noise, sample = [], 0.0, trial.tokens[0]
     if trial.emulated is not None:
@@ -96,7 +118,7 @@ def _logit_checks(trial: Trial, generated: dict[str, list[Generated]]) -> list[C
         plain = Scorer(structure.without_activation_rounding(read_graph(trial.build)), trial.threads, EXACT)(sample)
         checks.append(_agreement(trial.expected, plain))
         noise = usual_upset(trial.expected, trial.emulated)
-    scorer = Scorer(read_graph(trial.build), trial.threads, EXACT)
+    scorer = take("exact")
     for index in track(range(len(trial.tokens)), "verify: runtime"):
         logits = scorer(trial.tokens[index])
         trial.score(index, logits)
@@ -125,7 +147,7 @@ def _kl(sample: Array, expected: Array, actual: Array) -> float:
     return scores.kl
 
 
-def _default_settings(trial: Trial, facts: Json, notes: list[str]) -> Check:
+def _default_settings(trial: Trial, take: Take, facts: Json, notes: list[str]) -> Check:
     """Users run with the plugin's own precision choices, which the exact comparison turns off.
 
     Some models lose their digits in BF16 whatever the weights' format, and no setting in the graph prevents it.
@@ -133,12 +155,12 @@ def _default_settings(trial: Trial, facts: Json, notes: list[str]) -> Check:
     sample = trial.tokens[0]
     limit = MAX_DEFAULT_KL + (0 if trial.emulated is None else 2 * _kl(sample, trial.expected, trial.emulated))
 
-    def added(properties: Json) -> float:
-        return _kl(sample, trial.expected, Scorer(read_graph(trial.build), trial.threads, properties)(sample))
+    def added(scorer: Scorer) -> float:
+        return _kl(sample, trial.expected, scorer(sample))
 
-    usual = added({})
+    usual = added(take("default"))
     detail = f"KL {usual:.2g} to the dequantized model (limit {limit:.2g})"
-    if usual <= limit or not (wide := added(_IN_F32)) <= limit:
+    if usual <= limit or not (wide := added(Scorer(read_graph(trial.build), trial.threads, _IN_F32))) <= limit:
         return Check("default settings", usual <= limit, detail)
     facts["required_properties"] = _IN_F32
     notes.append(

@@ -13,7 +13,7 @@ from qpipe.checkpoint.tensors import Array
 from qpipe.checkpoint.tokenizer import end_token_ids, load_tokenizer
 from qpipe.errors import some_of
 from qpipe.evaluate.questions import SAMPLE_PROMPT
-from qpipe.evaluate.reference import Streamed
+from qpipe.evaluate.reference import Streamed, holding
 from qpipe.evaluate.runner import Question, TokenRunner
 from qpipe.evaluate.scores import Scores, log_probabilities, usual_upset
 from qpipe.evaluate.torch_runners import StreamedRunner, logits_of
@@ -91,9 +91,10 @@ def verify_build(trial: Trial, options: Json) -> Outcome:
                 trial.examine(_EngineRunner(side_files, run, emulation))
         else:
             hooks = static_scales.rounding_hooks(trial.model, files.input_scale, None, files.kv_scale)
-            runner = StreamedRunner(EMULATION, trial.model.source, load_tokenizer(side_files), files.floats, hooks)
-            runner.stops = end_token_ids(side_files, runner.tokenizer)
-            trial.examine(runner)
+            with holding(files.floats, trial.model.info) as floats:
+                runner = StreamedRunner(EMULATION, trial.model.source, load_tokenizer(side_files), floats, hooks)
+                runner.stops = end_token_ids(side_files, runner.tokenizer)
+                trial.examine(runner)
     notes = [f"the build has not run in TensorRT-LLM: {reason}."] if reason else []
     return Outcome(runtime, checks, facts, notes, reason is not None, other_kl)
 

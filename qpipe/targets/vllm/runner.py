@@ -9,7 +9,6 @@ from typing import Any
 from safetensors.torch import load_file
 
 from qpipe.checkpoint.tensors import Array
-from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.config.schema import TargetSettings
 from qpipe.evaluate.runner import Likelihood, Pair, Question, Reply, Runner, reply_of
 from qpipe.support.files import Json
@@ -43,7 +42,7 @@ class VllmRunner(Runner):
         return job, found
 
     def template(self) -> Any:
-        return load_tokenizer(self._opening.build).chat_template
+        return self._opening.own_tokenizer().chat_template
 
     def ends_on(self, token: int) -> bool:
         return token in (self._found or self._run({})[1])["stops"]
