@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 _FACTS = {
-    "The capital of Peru is Lima. The capital of {} is": """France Paris Germany Berlin Italy Rome Spain Madrid Japan Tokyo
-        Russia Moscow China Beijing Egypt Cairo Greece Athens Poland Warsaw Austria Vienna Portugal Lisbon Ireland Dublin
+    "The capital of Peru is Lima. The capital of {} is": """France Paris Germany Berlin Italy Rome Spain Madrid
+        Japan Tokyo Russia Moscow China Beijing Egypt Cairo Greece Athens Poland Warsaw Austria Vienna
+        Portugal Lisbon Ireland Dublin
         Norway Oslo Sweden Stockholm Denmark Copenhagen Finland Helsinki Hungary Budapest Iran Tehran Iraq Baghdad
         Thailand Bangkok Kenya Nairobi Cuba Havana Canada Ottawa Belgium Brussels Turkey Ankara Syria Damascus
         Lebanon Beirut Chile Santiago Ukraine Kiev Indonesia Jakarta Afghanistan Kabul Romania Bucharest""",

@@ -23,20 +23,19 @@ _HEADINGS = ("Model", "Build", "KL", "Tail", "Sure top-1", "Worse answers", "Fac
 
 
 def grades(options: argparse.Namespace, work: Path) -> None:
-    """Each model at several precisions, with a task of simple facts. It prints a Markdown table, by KL."""
+    """Each model at several precisions, with a task of simple facts. The table has earlier runs too."""
     words = ["target=compressed_tensors", "until=verify", f"verify.tasks=['{write_task(work / 'facts')}']"]
-    rows = []
     for model, case in ((model, case) for model in options.models for case in options.cases):
-        name = model.rpartition("/")[2]
-        report = (folder := work / "grades" / f"{name} {case}") / "build" / "report.json"
-        if not (options.keep and report.exists()):
-            command = qpipe_command(model, folder, *words, *CASES[case].split())
-            subprocess.run(command, env=os.environ | {"QPIPE_CACHE": str(work / "grades" / "cache")}, check=False)
-        verify = read_json(report)["verify"]
+        folder = work / "grades" / f"{model.rpartition('/')[2]} {case}"
+        command = qpipe_command(model, folder, *words, *CASES[case].split())
+        subprocess.run(command, env=os.environ | {"QPIPE_CACHE": str(work / "grades" / "cache")}, check=False)
+    rows = []
+    for report in (work / "grades").glob("*/build/report.json"):
+        verify, (name, case) = read_json(report)["verify"], report.parents[1].name.split(" ", 1)
         (task,), behaviour = verify["tasks"]["results"], verify["behaviour"]
         figures = number(verify["kl"], ".3f"), number(verify["kl_p99"], ".2f"), number(verify["top1_sure"], ".1%")
         answers = f"{behaviour['missed']} of {behaviour['judged']}"
-        kept = recovery_of(task).replace(".0%", "%"), number(task["flips"], ".0%")
+        kept = recovery_of(task), number(task["flips"], ".0%")
         rows.append((verify["kl"], (name, case, *figures, answers, *kept, grade_of(verify)[0])))
     for row in (_HEADINGS, ["---"] * len(_HEADINGS), *(own for _, own in sorted(rows))):
         print(f"| {' | '.join(row)} |")

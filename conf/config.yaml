@@ -1,5 +1,5 @@
 # qpipe model=smollm2_135m quant=int4_sym target=openvino
-# Every key and its default: `qpipe --help`, or docs/configuration.md.
+# Every key and its default: `qpipe --help`, or docs/settings.md.
 defaults:
   - model: null
   - arch: auto

@@ -8,11 +8,13 @@ from unittest.mock import patch
 import pytest
 from hypothesis import settings
 
+from qpipe.checkpoint.locate import locate
+from qpipe.errors import Refusal
 from qpipe.support.environment import turn_off_telemetry
 from tests import warm
 from tests.hub import Hub
 from tests.models import make_model
-from tests.running import ROOT, shortcuts
+from tests.running import ROOT, settings_of, shortcuts
 
 turn_off_telemetry()
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
@@ -94,3 +96,11 @@ def hub(monkeypatch, tmp_path):
     yield server
     server.shutdown()
     server.server_close()
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    try:
+        return locate(settings_of("model=smollm2_135m").model)
+    except Refusal as error:
+        pytest.skip(f"the Hub is out of reach: {error.problems[0].cause}")

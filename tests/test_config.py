@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from qpipe.config.catalog import Catalog
 from qpipe.config.schema import Settings
 from qpipe.config.typed import leaves
 from qpipe.errors import Refusal
+from tests import reference
 from tests.running import ROOT, settings_of
 
 
@@ -151,10 +153,23 @@ def test_printed_settings_are_a_config_file_that_gives_them_again(capsys):
     assert (changed["model"]["id"], changed["quant"]["bits"], changed["quant"]["ignored"]) == ("a/b", 8, [])
 
 
-def test_help_and_manual_list_every_setting(capsys):
+def test_help_has_every_setting_and_says_what_each_recipe_is_for(capsys):
     assert main(["--help"]) == 0
-    shown, manual = capsys.readouterr().out, (ROOT / "docs/configuration.md").read_text("utf-8")
-    for key, _, item in leaves(Settings):
-        if "help" in item.metadata:
-            assert f"{key}=" in shown
-            assert f"`{key}`" in manual
+    shown = capsys.readouterr().out
+    assert all(f"{key}=" in shown for key, _, item in leaves(Settings) if "help" in item.metadata)
+    assert all(len(purpose) > 30 and purpose in shown for purpose in Catalog().purposes("quant").values())
+
+
+def test_the_reference_page_is_what_the_schema_says():
+    assert reference.PAGE.read_text("utf-8") == reference.text(), "run `python -m tests.reference`"
+
+
+def test_the_manuals_links_lead_somewhere():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.+)", page.read_text("utf-8"), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", own.lower()).replace(" ", "-") for own in headings}
+
+    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists() and (not anchor or anchor in anchors(target)), (page.name, name, anchor)

@@ -12,7 +12,7 @@ from qpipe.targets.gguf import verification
 from qpipe.targets.gguf.noise import Rounding
 from tests.gguf_builds import file_of, gguf, to_bfloat16
 from tests.models import BOS, edit_tensors
-from tests.running import failed_checks, plan_of
+from tests.running import failed_checks
 from tests.test_gguf_surveyed import source_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -57,7 +57,6 @@ def test_no_tie_explains_a_fault(tmp_path):
     assert "to the dequantized model" in failed_checks(build.verify())["logits"]
 
 
-def test_the_plan_says_that_ties_count_against_a_float_builds_quality(tmp_path):
-    words = (source_of("lfm2_moe", tmp_path), "target=gguf", "quant=none")
-    assert "near ties" in " ".join(plan_of(*words).notes)
-    assert "near ties" not in " ".join(plan_of(*words, "verify.max_kl=0.01").notes)
+def test_ties_do_not_count_against_a_float_builds_quality(tmp_path):
+    verdict = gguf(source_of("lfm2_moe", tmp_path), "quant=none").verify()
+    assert verdict["passed"] and verdict["kl"] < 1e-6

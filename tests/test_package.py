@@ -11,15 +11,13 @@ from pathlib import Path
 import openvino_genai as genai
 import pytest
 
-from qpipe.checkpoint.locate import locate
 from qpipe.checkpoint.tokenizer import load_tokenizer
-from qpipe.errors import Refusal
 from qpipe.solver.calibration.samples import cut_samples
 from qpipe.solver.calibration.sources import find_text
 from qpipe.support.environment import NO_TELEMETRY
 from qpipe.support.files import files_in
 from qpipe.targets.openvino.tokenizer import write_tokenizer
-from tests.running import ROOT, report_of, settings_of
+from tests.running import ROOT, report_of
 
 
 @pytest.fixture(scope="module")
@@ -39,14 +37,6 @@ def installed(tmp_path_factory):
     return folder / "site"
 
 
-@pytest.fixture(scope="module")
-def smollm2():
-    try:
-        return locate(settings_of("model=smollm2_135m").model)
-    except Refusal as error:
-        pytest.skip(f"the Hub is out of reach: {error.problems[0].cause}")
-
-
 def test_the_wheel_has_every_file(installed):
     wanted = {*files_in(ROOT / "qpipe"), *(f"conf/{name}" for name in files_in(ROOT / "conf"))}
     assert {name for name in wanted if "__pycache__" not in name} <= set(files_in(installed / "qpipe"))
@@ -61,6 +51,9 @@ def test_the_main_job_on_a_real_model_from_the_wheel(installed, smollm2, method)
     words += [
         "verify.seq_len=128",
         "benchmark.new_tokens=4",
+        "benchmark.time_source=false",
+        "verify.long_prompt=0",
+        "verify.answer_tokens=8",
         f"quant.method={method}",
         *(solved if method == "auto" else []),
     ]

@@ -16,6 +16,7 @@ from qpipe.cli.main import main
 from qpipe.config import overrides
 from qpipe.errors import Refusal, failure
 from qpipe.report.card import model_card
+from qpipe.report.choosing import picks_of, standings
 from qpipe.report.points import Point, front
 from qpipe.report.sweep import write_sweep_reports
 from qpipe.targets.gguf.runner import LlamaRunner
@@ -76,7 +77,8 @@ def test_the_page_stands_alone_and_has_every_part(swept):
         page = Page(path)
         assert not [tag for tag, attributes in page.tags if tag in ("script", "link", "img") or "src" in attributes]
         labels = [attributes["aria-label"] for tag, attributes in page.tags if tag == "svg"]
-        assert labels == ["KL against size", "KL against speed", *["error by layer and block"] * len(names)]
+        charts = ["KL against size", "KL against speed"] * (len(names) > 1)
+        assert labels == charts + ["error by layer and block"] * len(names)
         for verify, command in (
             (own["verify"], own["command"]) for own in (report_of(swept[0] / name) for name in names)
         ):
@@ -96,12 +98,35 @@ def test_users_text_stays_text(swept):
 @given(st.lists(st.tuples(st.integers(1, 6), st.integers(1, 6), st.booleans()), max_size=9))
 def test_the_front_is_what_nothing_beats(figures):
     points = [
-        Point("", "passed" if passed else "failed", report={"size_bytes": size, "verify": {"kl": kl}})
+        Point("", "passed" if passed else "failed", report={"size_bytes": size, "verify": {"kl": kl, "grade": "good"}})
         for size, kl, passed in figures
     ]
     good = [own[:2] for own in figures if own[2]]
     expected = [own for own in good if not any(a <= own[0] and b <= own[1] and (a, b) != own for a, b in good)]
     assert [(own.size, own.score("kl")) for own in front(points, "size")] == sorted(expected)
+
+
+def test_only_good_builds_are_recommended_and_ties_are_marked():
+    def point(name, grade, size, speeds, runs, status="passed"):
+        text = {"files": [], "windows": 8, "length": 64}
+        verify = {"kl": sum(runs) / 8, "kl_runs": runs, "grade": grade, "text": text, "runtime": ""}
+        mode = {"tokens_per_second": sum(speeds) / 2, "tokens_per_second_range": speeds}
+        report = {"size_bytes": size, "source": {"sha256": ""}, "verify": verify, "benchmark": {"modes": {"": mode}}}
+        return Point(name, status, report=report)
+
+    runs = [0.05, 0.09] * 4
+    points = [
+        point("degraded", "degraded", 100, [90, 99], [0.3] * 8),
+        point("past a limit", "good", 150, [80, 85], [0.15] * 8, "failed"),
+        point("small", "good", 200, [50, 56], runs),
+        point("fast", "good", 300, [55, 60], [0.051, 0.089] * 4),
+        point("slow", "near-lossless", 400, [30, 31], [0.004] * 8),
+    ]
+    picks = [(own.name, own.point.name, [other.name for other in own.alike]) for own in picks_of(points)]
+    assert picks == [("smallest", "small", []), ("fastest", "fast", ["small"])]
+    found = [(own.rank, [other.name for other in own.same_error]) for own in standings(points).values()]
+    assert [own[1] for own in found] == [[], [], ["fast"], ["small"], []] and (found[0][0], found[4][0]) == (5, 1)
+    assert not {own.name for own in front(points, "size")} & {"degraded", "past a limit"}
 
 
 @given(

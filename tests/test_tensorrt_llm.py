@@ -235,7 +235,7 @@ def test_large_values_get_a_measured_scale_and_fail_at_the_runtimes_own(tmp_path
     assert (
         verdict["kl"] < 0.4 < verdict["other_kl"][AT_SCALE_ONE] and not verdict["passed"] and not failed_checks(verdict)
     )
-    assert verified(trt(model, *words, CLASSIC))["other_kl"] == {}
+    assert list(verified(trt(model, *words, CLASSIC))["other_kl"]) == ["with the FP8 KV cache, emulated"]
 
 
 @pytest.mark.parametrize(

@@ -122,7 +122,10 @@ def test_what_the_plan_refuses_vllm_does_too_and_the_fix_works(kind, recipe, mor
 def test_recipes_run(kind, recipe, models):
     device = "b200" if recipe == "nvfp4" else "h100"
     verdict = verified(built(models[kind], "vllm", *words_of(recipe), f"target.device={device}", "verify.max_kl=9"))
-    assert verdict["scored_in"] == "vLLM 0.35.0 with stand-ins for its kernels" and verdict["emulated"]
+    assert verdict["runtime"] == "vLLM 0.35.0 with stand-ins for its kernels" and verdict["emulated"]
+    assert verdict["behaviour"]["runtime"] == verdict["runtime"] and list(verdict["other_kl"]) == [
+        "in vLLM, in bfloat16"
+    ]
     assert any("not the kernels" in note for note in verdict["notes"]) and verdict["kl"] > 0
 
 

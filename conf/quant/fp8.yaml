@@ -1,4 +1,4 @@
-# E4M3 weights and inputs in the blocks' linear layers, with static scales. For Ada, Hopper and later GPUs.
+# Fast serving on Ada, Hopper and later GPUs: 8-bit float weights and inputs, with calibrated scales.
 bits: 8
 symmetric: true
 fp8: true

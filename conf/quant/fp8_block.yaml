@@ -1,3 +1,3 @@
-# E4M3 with a scale for each 128 x 128 weights and each 128 values of a token, as DeepSeek-V3 has. It needs no data.
+# As fp8_dynamic, for Hopper and later, with a scale for each 128 x 128 weights as DeepSeek-V3 has.
 defaults: [fp8_dynamic, _self_]
 group_size: 128

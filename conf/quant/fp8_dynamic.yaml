@@ -1,4 +1,4 @@
-# E4M3 with a scale for each row of weights and each token. It needs no data. For Ada, Hopper and later GPUs.
+# Fast serving on Ada, Hopper and later GPUs with no calibration: 8-bit float weights and inputs.
 bits: 8
 symmetric: true
 fp8: true

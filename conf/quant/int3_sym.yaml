@@ -1,4 +1,4 @@
-# 3-bit weights, symmetric groups, for GPTQ, compressed-tensors and MLX.
+# For large models that must shrink past 4 bits, in vLLM, GPTQ, compressed-tensors and MLX.
 defaults: [int4_sym, _self_]
 bits: 3
 max_kl: 1.0

@@ -1,4 +1,4 @@
-# 4-bit weights, a zero point a group: less error than int4_sym, a slightly larger file. Not for NPUs.
+# Less error than int4_sym in a slightly larger file: 4-bit groups with zero points. Not for NPUs.
 bits: 4
 symmetric: false
 group_size: null   # 128, or the nearest size that fits; smaller groups: less error, larger file

@@ -1,4 +1,4 @@
-# 4-bit weights, symmetric groups. The usual choice for CPUs, GPUs and NPUs.
+# The usual choice for CPUs, GPUs and NPUs: 4-bit weights in symmetric groups.
 bits: 4
 symmetric: true
 group_size: null   # 128, or the nearest size that fits; smaller groups: less error, larger file

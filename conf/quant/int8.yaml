@@ -1,4 +1,4 @@
-# 8-bit weights, one scale a row, and a zero point where the runtime takes one. Half the size of BF16, and almost no error.
+# Almost no error at half the size of BF16: 8-bit weights with one scale a row. It needs no data.
 bits: 8
 symmetric: ${oc.select:target.symmetric_int8,false}
 max_kl: 0.1

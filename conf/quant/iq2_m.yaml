@@ -1,4 +1,4 @@
-# GGUF: about 2.7 bits a weight from codebooks. For large models.
+# GGUF, the smallest, for very large models only: about 2.7 bits a weight from codebooks.
 bits: 2
 block: iq2_s
 mix:

@@ -1,4 +1,4 @@
-# GGUF: 3.4 bits a weight from a codebook, and 4.5 for the values, the attention's output and the first MLPs.
+# GGUF, for large models in little memory: 3.4 bits a weight from a codebook, and 4.5 for some layers.
 bits: 3
 block: iq3_s
 mix:

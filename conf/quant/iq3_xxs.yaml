@@ -1,4 +1,4 @@
-# GGUF: about 3.1 bits a weight from codebooks.
+# GGUF, for large models in very little memory: about 3.1 bits a weight from codebooks.
 bits: 3
 block: iq3_xxs
 mix:

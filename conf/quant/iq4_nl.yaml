@@ -1,4 +1,4 @@
-# GGUF: q4_0's size, with levels that lie closer together near zero.
+# GGUF, less error than q4_0 at its size: its levels lie closer together near zero.
 bits: 4
 block: iq4_nl
 mix:

@@ -1,4 +1,4 @@
-# GGUF: 4.25 bits a weight, with levels that lie closer together near zero.
+# GGUF, the smallest of the 4-bit types: 4.25 bits a weight.
 bits: 4
 block: iq4_xs
 mix:

@@ -1,4 +1,4 @@
-# 4-bit floats with a power of two for 32 inputs: 4.25 bits a weight. An MXFP4 source's layers keep their bytes.
+# 4-bit float weights (4.25 bits each), as gpt-oss has. An MXFP4 source's layers keep their bytes.
 bits: 4
 symmetric: true
 fp4: mxfp4

@@ -1,3 +1,3 @@
-# NVFP4 weights and inputs, for the 4-bit products of Blackwell GPUs.
+# The fastest on Blackwell GPUs: 4-bit float weights and inputs.
 defaults: [nvfp4a16, _self_]
 dynamic: true

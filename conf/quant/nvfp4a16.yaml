@@ -1,4 +1,4 @@
-# 4-bit floats with an FP8 scale for 16 inputs: 4.5 bits a weight. The inputs keep 16 bits.
+# 4-bit float weights (4.5 bits each) with 16-bit inputs: less error than nvfp4, on older GPUs too.
 bits: 4
 symmetric: true
 fp4: nvfp4

@@ -1,4 +1,4 @@
-# GGUF: 2.6 bits a weight, and 3.4 or more for the values and the layers that write to the residual stream.
+# GGUF, for very large models only: 2.6 bits a weight, and 3.4 or more for the most sensitive layers.
 bits: 2
 block: q2_k
 mix:

@@ -1,4 +1,4 @@
-# GGUF: 3.4 bits a weight, and 4.5 for the values and the layers that write to the residual stream.
+# GGUF, for large models in little memory: 3.4 bits a weight, and 4.5 for the most sensitive layers.
 bits: 3
 block: q3_k
 mix:

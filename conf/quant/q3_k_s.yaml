@@ -1,4 +1,4 @@
-# GGUF: 3.4 bits a weight in every block.
+# GGUF, smaller than q3_k_m, with more error: 3.4 bits a weight in every block.
 bits: 3
 block: q3_k
 mix:

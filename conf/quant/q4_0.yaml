@@ -1,4 +1,4 @@
-# GGUF: 4 bits, a scale for 32 weights. The fastest on many CPUs.
+# GGUF, the fastest on many CPUs: 4.5 bits a weight.
 bits: 4
 block: q4_0
 mix:

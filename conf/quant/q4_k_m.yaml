@@ -1,4 +1,4 @@
-# GGUF: 4.5 bits a weight, and more where it helps most. The usual choice.
+# GGUF, the usual choice: 4.5 bits a weight, and more where it helps most.
 bits: 4
 block: q4_k
 mix:

@@ -1,4 +1,4 @@
-# GGUF: 4.5 bits a weight, and more in the first blocks.
+# GGUF, a little smaller than q4_k_m: 4.5 bits a weight, and more in the first blocks.
 bits: 4
 block: q4_k
 mix:

@@ -1,4 +1,4 @@
-# GGUF: 5.5 bits a weight, and more where it helps most.
+# GGUF, for less error than q4_k_m when there is room: 5.5 bits a weight, and more where it helps most.
 bits: 5
 block: q5_k
 mix:

@@ -1,4 +1,4 @@
-# GGUF: 5.5 bits a weight.
+# GGUF, a little smaller than q5_k_m: 5.5 bits a weight.
 bits: 5
 block: q5_k
 mix:

@@ -1,4 +1,4 @@
-# 8-bit integers with a scale for each row of weights and each token. It needs no data. For GPUs without FP8.
+# Fast serving on GPUs without FP8, with no calibration: 8-bit integer weights and inputs.
 bits: 8
 symmetric: true
 dynamic: true

@@ -1,4 +1,4 @@
-# 8-bit weights and activations in the blocks' linear layers: integer matrix products, faster on long prompts.
+# Faster long prompts on CPUs and GPUs: 8-bit integer weights and inputs, calibrated by SmoothQuant.
 bits: 8
 symmetric: true
 activation_bits: 8

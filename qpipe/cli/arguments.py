@@ -7,7 +7,7 @@ from dataclasses import MISSING
 from typing import NoReturn
 
 from qpipe import __version__
-from qpipe.config.catalog import GROUPS, Catalog
+from qpipe.config.catalog import Catalog
 from qpipe.config.schema import Settings
 from qpipe.config.typed import leaves
 from qpipe.errors import refusal
@@ -30,6 +30,13 @@ other commands, each with its own --help:
   qpipe gc                   free the cache
 
 exit status: 0 done, 2 refused, 3 failed verification, 1 anything else"""
+
+_HEADINGS = {
+    "model": "model= is a Hub id, a folder, a GGUF file, or one of:",
+    "target": "target= is where the build will run:",
+    "quant": "quant= is the recipe:",
+    "calib": "calib= is the calibration text, unless calib.source= names your own:",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -61,11 +68,15 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
+def purpose_lines(catalog: Catalog, group: str) -> list[str]:
+    return [f"  {name:19} {purpose}".rstrip() for name, purpose in catalog.purposes(group).items()]
+
+
 def help_text(catalog: Catalog) -> str:
-    lines = [_parser().format_help(), "groups:"]
-    for group in GROUPS:
-        other = ", a Hub id or a folder" if group == "model" else ""
-        lines.append(f"  {group + '=':9}{', '.join(sorted(catalog.options[group]))}{other}")
+    lines = [_parser().format_help().rstrip()]
+    for group, heading in _HEADINGS.items():
+        lines += ["", heading, *purpose_lines(catalog, group)]
+    lines += ["", f"arch= forces one of these descriptions of a model: {', '.join(sorted(catalog.options['arch']))}"]
     lines += ["", "settings, with the defaults that a group's option may change:"]
     for key, _, item in leaves(Settings):
         if "help" in item.metadata:

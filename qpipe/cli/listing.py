@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from qpipe import errors
 from qpipe.cli import terminal
-from qpipe.cli.arguments import parse_arguments
+from qpipe.cli.arguments import parse_arguments, purpose_lines
 from qpipe.config.catalog import Catalog
 from qpipe.errors import refusal
 from qpipe.plan.families import support_table
@@ -18,12 +18,12 @@ _USAGE = "qpipe list [--config-dir DIR] [target.device=DEVICE]"
 def list_command(words: Sequence[str]) -> int:
     arguments = parse_arguments(words)
     if arguments.help:
-        print(f"usage: {_USAGE}\n\nShows the model types that build, and the recipes that each target takes for them.")
+        print(f"usage: {_USAGE}\n\nShows what each recipe is for, and which models and recipes each target takes.")
         return errors.DONE
     given = dict(word.partition("=")[::2] for word in arguments.overrides)
     if unknown := sorted(set(given) - {"target.device"}):
         raise refusal(f"`qpipe list` does not take {', '.join(unknown)}.", f"run {_USAGE}")
-    table = support_table(Catalog(arguments.config_dir), given.get("target.device"))
+    table = support_table(catalog := Catalog(arguments.config_dir), given.get("target.device"))
     # Most families take every recipe that a target has, so those are named once.
     taken = {target: sorted({name for _, own in table for name in own[target].recipes}) for target in table[0][1]}
     if not (taken := {target: names for target, names in taken.items() if names}):
@@ -43,6 +43,7 @@ def list_command(words: Sequence[str]) -> int:
             remarks.setdefault((label, remark), []).append(mapping.name)
     lines = [f"all recipes for {target}: {', '.join(names)}" for target, names in taken.items()]
     lines += [f"{', '.join(names)} on {target}: {text}" for (target, text), names in remarks.items()]
+    print("\n".join(["recipes:", *purpose_lines(catalog, "quant"), ""]))
     terminal.show_families(
         rows, [*lines, *_walked({name for mapping, _ in table for name in mapping.model_types}, taken)]
     )

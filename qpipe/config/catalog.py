@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -96,6 +97,16 @@ class Catalog:
                 cause, f"did you mean {group}={meant}?" if meant else "choose one whose files your runtime reads."
             )
         return options[name]
+
+    def purposes(self, group: str) -> dict[str, str]:
+        """What each option is for: the comment in the first line of its file."""
+        found = {}
+        for name, path in sorted(self.options[group].items()):
+            found[name] = ""
+            with suppress(Refusal):  # it is refused when it is used
+                first = read_text(path, MAX_CONFIG_BYTES).partition("\n")[0]
+                found[name] = " ".join(first[1:].split()) if first.startswith("#") else ""
+        return found
 
     def mappings(self) -> list[Mapping]:
         """Every architecture mapping, the user's first. Read without Hydra, which would take too long a family."""

@@ -26,7 +26,7 @@ def setting(default: Any, meaning: str, **limits: Any) -> Any:
 class ModelSettings:
     id: str = setting(MISSING, "a Hub id or a folder")
     name: str = setting("", "the model's name in the output folder and the report")
-    revision: str | None = setting(None, "a branch, tag or commit on the Hub")
+    revision: str | None = setting(None, "a branch, tag or commit on the Hub; null: main")
     subfolder: str | None = setting(None, "the folder inside it that holds config.json")
     file: str | None = setting(None, "a GGUF file in it, or any part of a split one")
     base: str | None = setting(None, "a LoRA adapter's base model; null: the one that the adapter names")
@@ -66,7 +66,9 @@ class QuantSettings:
     method: str = setting("auto", "the solver: auto, corrected, gptq, awq, rtn, imatrix, smoothquant or nncf")
     bits: int | None = setting(None, "bits a weight; null keeps floats", choices=(2, 3, 4, 5, 6, 8))
     block: str | None = setting(None, "one of GGUF's block types, such as q4_k; null: uniform groups")
-    mix: dict[str, str | None] = field(default_factory=dict, metadata={"help": "another block type, by role"})
+    mix: dict[str, str | None] = field(
+        default_factory=dict, metadata={"help": "another GGUF block type for some layers, as in quant.mix.head=q8_0"}
+    )
     imatrix: str | None = setting(None, "an importance matrix in llama.cpp's format, in place of calibration")
     fp8: bool = setting(False, "E4M3 weights and inputs: with a scale a tensor, unless quant.dynamic is set")
     kv_cache: str | None = setting(None, "measure scales for an 8-bit KV cache", choices=("fp8", "int8"))
@@ -79,7 +81,7 @@ class QuantSettings:
     ignored: tuple[str, ...] = setting((), "layers that stay float: names, globs, or re:REGEX")
     activation_bits: int | None = setting(None, "bits for the inputs of the blocks' linear layers", choices=(8,))
     smoothing: bool = setting(True, "move activation outliers into the weights (SmoothQuant)")
-    smooth_alpha: float | None = setting(None, "SmoothQuant's strength; null: the method's choice", low=0, high=1)
+    smooth_alpha: float | None = setting(None, "SmoothQuant's strength; null: it is searched for", low=0, high=1)
     reduce_range: bool = setting(False, "W8A8 with 7-bit weights, for x86 CPUs without VNNI")
     max_kl: float = setting(1.0, "the recipe's own quality limit, used where verify.max_kl is null", low=0)
     solver: SolverSettings = field(default_factory=SolverSettings)
@@ -106,7 +108,7 @@ class QuantSettings:
 @dataclass(frozen=True)
 class CalibSettings:
     source: str = setting("default", "default, wikitext2, c4, a file, a folder, or a Hub data set: OWNER/NAME")
-    samples: int | None = setting(None, "samples; null follows the model's width", low=1, high=65536)
+    samples: int | None = setting(None, "how many samples; null: 32 to 128, by the model's width", low=1, high=65536)
     seq_len: int | None = setting(None, "tokens a sample; null: 512, or the model's limit", low=2, high=131072)
     config: str | None = setting(None, "the data set's config; null: its default")
     split: str | None = setting(None, "the data set's split; null: train")
@@ -116,7 +118,7 @@ class CalibSettings:
 
 @dataclass(frozen=True)
 class TargetSettings:
-    format: str = setting(MISSING, "the package that writes and runs the build")
+    format: str = setting(MISSING, "the file format; target= sets it")
     name: str = setting("", "the target's name in the output folder and the report")
     device: str = setting("cpu", "the hardware that will run the build: cpu, gpu, npu, or a GPU's name")
     split_size: str | None = setting(None, "the largest file of a split GGUF, such as 4GB")
@@ -132,7 +134,7 @@ class TargetSettings:
 @dataclass(frozen=True)
 class VerifySettings:
     source: str = setting("default", "the scoring text, in any form that calib.source takes")
-    samples: int | None = setting(None, "samples; null: 8, fewer for large models", low=1, high=65536)
+    samples: int | None = setting(None, "how many samples; null: 8; 4 from 1B weights; 2 from 4B", low=1, high=65536)
     seq_len: int | None = setting(None, "tokens a sample; null: 512, or the model's limit", low=2, high=131072)
     max_kl: float | None = setting(None, "the KL limit; null: the recipe's. Above 1, a broken build passes", low=0)
     config: str | None = setting(None, "the data set's config; null: its default")
@@ -168,7 +170,9 @@ class Settings:
     benchmark: BenchmarkSettings = field(default_factory=BenchmarkSettings)
     until: str = setting(STAGES[-1], "stop after the plan or a stage", choices=("plan", *STAGES))
     output: str | None = setting(None, "the build's folder; null: outputs/<model>-<quant>-<target>")
-    threads: int | None = setting(None, "threads; null: every core. Never changes the build", low=1, high=1024)
+    threads: int | None = setting(
+        None, "null: every core, or OMP_NUM_THREADS. Never changes the build", low=1, high=1024
+    )
     max_memory: str | None = setting(None, "refuse a plan that needs more, such as 8GB; null: what is free")
     remote: str | None = setting(None, "a DVC remote that machines share stages through: a name, a URL or a folder")
     format_version: int = setting(RECIPE_VERSION, "version of these settings", low=1, high=RECIPE_VERSION)

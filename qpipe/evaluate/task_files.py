@@ -28,7 +28,8 @@ def _names_in(path: Path, manager: Any) -> list[str]:
     index = {name: own for name, own in manager.task_index.items() if own.yaml_path}
     own = {name: entry for name, entry in index.items() if entry.yaml_path.resolve().is_relative_to(path)}
     for file in [path] if path.is_file() else sorted(path.rglob("*.yaml")):
-        yaml.compose(file.read_bytes())  # the harness passes over a file that it cannot parse
+        with file.open("rb") as opened:
+            yaml.compose(opened)  # the harness passes over a file that it cannot parse
     if not own:
         raise refusal(f"verify.tasks: {path} defines no task.", "give it a file named *.yaml that has a `task:` key.")
     groups = (manager.load(name) for name in own if name in manager.all_groups)

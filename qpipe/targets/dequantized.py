@@ -1,4 +1,4 @@
-"""Scores for a runtime that cannot keep its activations in float32, or cannot be given every sample as it is."""
+"""Scores for a runtime that cannot take every sample as it is in float32, or is too slow at it."""
 
 from qpipe.evaluate.reference import dequantized_reference
 from qpipe.support.progress import track

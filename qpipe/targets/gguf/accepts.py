@@ -71,11 +71,6 @@ def check_formats(info: ModelInfo, formats: dict[str, Format], settings: Setting
     quant, shapes = settings.quant, {own.name: own.shape for own in info.linears}
     if quant.fp8 or (quant.bits in (2, 3) and not quant.block):  # `check_recipe` has refused it
         return
-    if not formats and info.has_routers and "verify" in settings.stages and settings.verify.max_kl is None:
-        findings.note(
-            "llama.cpp rounds the inputs of 16-bit matrices, which tips some of the routers' near ties. So a right "
-            f"float build can exceed a KL of {quant.max_kl:g}: if the fidelity gate holds, raise verify.max_kl."
-        )
     held = {
         name: holding_type(fmt, shapes[name][1])
         for name, fmt in formats.items()

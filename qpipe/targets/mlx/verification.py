@@ -5,7 +5,6 @@ import numpy as np
 from qpipe.evaluate.questions import SAMPLE_PROMPT, SAMPLE_TOKENS
 from qpipe.evaluate.scores import divergence, log_probabilities, usual_upset
 from qpipe.support.files import Json
-from qpipe.support.progress import track
 from qpipe.targets._transformers.verification import TIE_SLACK, agreement, tokenizer_check
 from qpipe.targets.dequantized import DEQUANTIZED, score_dequantized
 from qpipe.targets.mlx import running
@@ -18,9 +17,9 @@ _MAX_DEFAULT_KL = 0.25  # 16-bit sums add up to a few hundredths; an overflow or
 
 def verify_build(trial: Trial) -> Outcome:
     where, checks, routed = running.place(trial.device), [tokenizer_check(trial)], trial.model.info.has_routers
-    facts: Json = {"device": where, "ran_on_target_device": where == trial.device}
+    facts: Json = {"device": where, "ran_on_target_device": where == trial.device, "scored_in": DEQUANTIZED}
     short, prompt = trial.sample[:_SHORT], trial.tokenizer(SAMPLE_PROMPT).input_ids
-    room, is_whole = exact_context(trial.model.info), len(trial.sample) == trial.tokens.shape[1]
+    room = exact_context(trial.model.info)
     with failing_as("default settings", checks, Exception):
         model = running.loaded(trial.build, in_float32=False)
         noisy = running.logits_of(model, short)
@@ -32,10 +31,7 @@ def verify_build(trial: Trial) -> Outcome:
         del model
         with failing_as("logits", checks, Exception):
             model = running.for_long_texts(running.loaded(trial.build, in_float32=True))
-            checks.append(agreement(trial.expected, logits := running.logits_of(model, trial.sample), routed))
-            if is_whole:
-                for index in track(range(len(trial.tokens)), "verify: runtime"):
-                    trial.score(index, running.logits_of(model, trial.tokens[index]) if index else logits)
+            checks.append(agreement(trial.expected, running.logits_of(model, trial.sample), routed))
             steps = log_probabilities(running.logits_of(model, np.array(prompt + new[:-1])))[len(prompt) - 1 :]
             misses = np.sort(steps.max(1) - steps[np.arange(len(new)), new])
             miss = float(misses[: len(new) - routed * len(new) // 4].mean())  # but for a router's near ties
@@ -44,8 +40,6 @@ def verify_build(trial: Trial) -> Outcome:
             checks.append(Check("generation", miss <= limit, detail))
             del model
             trial.examine(running.MlxRunner(trial, where == "cpu", where))
-    if not is_whole:
-        score_dequantized(trial)
-        facts["scored_in"] = DEQUANTIZED
+    score_dequantized(trial)
     notes = ["the build ran on MLX's CPU kernels, and not on Metal's."] if where != trial.device else []
     return Outcome(f"{installed()} on {where.upper()}", checks, facts, notes)
