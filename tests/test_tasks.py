@@ -49,12 +49,17 @@ def own_data_cache(monkeypatch, tmp_path):
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "data")
 
 
+def verified(model, *words):
+    build = Build(model, *words, until="verify")
+    return json.loads((build.root / "verify/verify.json").read_text("utf-8"))
+
+
 def by_name(verdict):
     return {(own["task"], own["metric"]): own for own in verdict["tasks"]["results"]}
 
 
 def test_the_sources_scores_are_the_harnesss_and_are_cached(tiny, folder, monkeypatch):
-    found = by_name(Build(tiny, RTN, "verify.tasks=['my tasks']").verify())
+    found = by_name(verified(tiny, RTN, "verify.tasks=['my tasks']"))
     manager, arguments = TaskManager(include_path=folder, include_defaults=False), f"pretrained={tiny},dtype=float32"
     expected = lm_eval.simple_evaluate(
         "hf", arguments, list(TASKS), device="cpu", task_manager=manager, bootstrap_iters=0
@@ -65,7 +70,7 @@ def test_the_sources_scores_are_the_harnesss_and_are_cached(tiny, folder, monkey
     assert found["read", "bits_per_byte"]["flips"] is None and found["choose", "acc"]["flips"] is not None
     asked, values_of = [], tasks.values_of
     monkeypatch.setattr(tasks, "values_of", lambda runner, *rest: asked.append(runner.name) or values_of(runner, *rest))
-    Build(tiny, "quant=int8", "verify.tasks=['my tasks']").verify()
+    verified(tiny, "quant=int8", "verify.tasks=['my tasks']")
     assert len(asked) == 1 and asked[0].startswith("OpenVINO")
 
 
@@ -81,7 +86,7 @@ def test_the_sources_scores_are_the_harnesss_and_are_cached(tiny, folder, monkey
 )
 def test_each_runtime_gives_an_8_bit_build_the_sources_scores(tmp_path, folder, words, runtime):
     chosen = "verify.tasks=['my tasks/finish.yaml','my tasks/write.yaml']"
-    verdict = Build(make_model(tmp_path / "m", **WIDE), *words.split(), RTN, chosen, "verify.task_limit=6").verify()
+    verdict = verified(make_model(tmp_path / "m", **WIDE), *words.split(), RTN, chosen, "verify.task_limit=6")
     found = by_name(verdict)["finish", "perplexity"]
     assert verdict["passed"] and verdict["tasks"]["runtime"].startswith(runtime) and len(by_name(verdict)) == 3
     assert found["documents"] == 6 and found["recovery"] == pytest.approx(1, abs=0.15) and found["recovery"] != 1

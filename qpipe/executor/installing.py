@@ -12,13 +12,14 @@ from qpipe.errors import failure, refusal
 from qpipe.plan.output import check_writable
 from qpipe.support.files import locked
 from qpipe.support.gpu import Gpu, find_gpu
-from qpipe.support.runtimes import runtimes_folder
+from qpipe.support.runtimes import find_program, runtimes_folder
 from qpipe.targets.gguf import llama_cpp
 from qpipe.targets.mlx import accepts as mlx
 from qpipe.targets.ollama import server as ollama
 from qpipe.targets.vllm import environment as vllm
 
 NEEDS = {"vllm": ("vllm",), "llama.cpp": ("llama.cpp",), "ollama": ("llama.cpp", "ollama"), "mlx": ("mlx",)}
+_PROGRAMS = {"llama.cpp": "llama-server", "ollama": "ollama"}  # that users run too
 _CONDA_FORGE = {"llama.cpp": "llama.cpp>=9222[build=cpu*]", "ollama": "ollama>=0.24[build=cpu*]"}
 
 
@@ -37,7 +38,9 @@ def set_up(runtime: str) -> Iterator[str]:
             {"vllm": _install_vllm, "mlx": _install_extra}.get(part, _from_conda_forge)(part)
         if not (version := _VERSION[part]()):
             raise failure(f"{part} was installed, and still cannot be found.", "check that it exists for this system.")
-        yield f"{part} is {'already ' * was_there}installed: {version}"
+        program = find_program(_PROGRAMS[part], part) if part in _PROGRAMS else None
+        place = f"; its programs are in {Path(program).parent}" if program else ""
+        yield f"{part} is {'already ' * was_there}installed: {version}{place}"
 
 
 @contextmanager
