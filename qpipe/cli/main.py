@@ -6,10 +6,11 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 
 from qpipe import errors
 from qpipe.support import progress
-from qpipe.support.environment import cache_folder, turn_off_telemetry
+from qpipe.support.environment import DRIVER, cache_folder, turn_off_telemetry
 
 _COMMANDS = ("stage", "list", "verify", "compare", "reproduce", "init", "gc", "setup", "publish")
 
@@ -29,7 +30,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise errors.refusal(f"{words[0]!r} is not a command.", f"did you mean `qpipe {meant}`?")
         name = words.pop(0) if words and words[0] in _COMMANDS else "build"
         module = importlib.import_module(f"qpipe.cli.{'listing' if name == 'list' else name}")
-        with progress.plain_lines():
+        with nullcontext() if DRIVER in os.environ else progress.plain_lines():
             return getattr(module, f"{name}_command")(words)
     except KeyboardInterrupt:
         print("\ninterrupted: run the same command to resume.", file=sys.stderr)

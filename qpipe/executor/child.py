@@ -15,11 +15,10 @@ from qpipe import errors
 from qpipe.errors import Problem, QpipeError, Refusal, failure, one_line
 from qpipe.executor.folder import JobFolder
 from qpipe.support import machine, progress, units
-from qpipe.support.environment import cache_folder
+from qpipe.support.environment import DRIVER, cache_folder
 from qpipe.support.files import Json, read_json, write_json
 from qpipe.support.processes import exit_with_parent
 
-DRIVER = "QPIPE_DRIVER_PID"  # set when `qpipe` runs the stage, unset under `dvc repro`
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _DISK_WORDS = ("No space left", "quota exceeded", "File too large", "iostream error", "disk is full", "disk I/O")
 

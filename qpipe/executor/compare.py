@@ -114,7 +114,7 @@ def _is_as_asked(report: Json, asked: VerifySettings, files: list[Json]) -> bool
 def _measured(own: Candidate, auditor: Auditor) -> Point:
     found = auditor.measure(own.name, own.build)
     report = found | (own.report or {}) | {key: found[key] for key in ("source", "settings", "verify", "benchmark")}
-    has_failed = own.report is not None and not own.report["verify"].get("fidelity", {"passed": True})["passed"]
+    has_failed = own.report is not None and own.report["verify"]["passed"] is False
     notes = [
         own.note,
         *found["verify"]["behaviour"]["faults"],

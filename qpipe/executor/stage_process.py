@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 from qpipe.config.schema import UPSTREAM, BenchmarkSettings
 from qpipe.errors import failure, refusal
-from qpipe.executor.child import DRIVER, serve
+from qpipe.executor.child import serve
 from qpipe.executor.folder import JobFolder, using_cache
 from qpipe.executor.outputs import LISTING, Listing, is_intact, listed_hashes
 from qpipe.stages import Stage
 from qpipe.support import progress
-from qpipe.support.environment import cache_folder
+from qpipe.support.environment import DRIVER, cache_folder
 from qpipe.support.files import Json, files_in, locked, read_json, write_json
 from qpipe.support.hashing import digest, stamp
 from qpipe.support.quiet import timing, working

@@ -83,7 +83,7 @@ def stage_costs(plan: Plan) -> dict[str, Cost]:
     benchmark = timing_cost(size)
     if times_source:
         seconds = benchmark.seconds + timing_cost(floats).seconds + 2 + floats / _WRITTEN_A_SECOND
-        benchmark = Cost(seconds, max(CLASS_BYTES, timing_cost(floats).memory))
+        benchmark = Cost(seconds, max(CLASS_BYTES, memory_to_time(floats)))
     quantize = plan.method.cost(info, quant, tokens, plan.threads)
     if plan.calibration and plan.calibration.normal_samples:
         quantize = with_normal(quantize, plan.method, plan.settings, info)

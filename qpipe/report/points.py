@@ -29,7 +29,7 @@ class Point:
         """A verdict of an earlier release has none, and gets the one that its KL gives."""
         if self.score("grade") or self.score("kl") is None:
             return self.score("grade")
-        return grades.grade_of({"kl": self.score("kl")})[0]
+        return grades.grade_of({"kl": self.score("kl")})[0] if self.score("fidelity")["passed"] else grades.BROKEN
 
     @property
     def is_broken(self) -> bool:
