@@ -106,6 +106,9 @@ def test_the_gate_fails_a_build_and_keeps_its_grade(tiny, folder):
     done = qpipe(*words, "verify.min_recovery=1.5", status=3)
     assert "the task gate failed: choose (acc)" in done.stderr and "recovery" in Path("out/report.html").read_text()
     assert report_of("out")["verify"]["grade"] == "near-lossless"
+    qpipe(*words, "verify.min_recovery=0.5")
+    qpipe("publish", "out", "me/tiny", "--to", "repo")
+    assert "choose, acc" in (card := Path("repo/README.md").read_text("utf-8")) and "my tasks" not in card
 
 
 def test_changed_data_is_another_key(tiny, folder):

@@ -72,10 +72,11 @@ def _scores(name: str, builds: list[Build]) -> list[Json]:
 
 
 def _overview(builds: list[Build]) -> str:
-    lines = ["| Type | Size | KL to the source | Top-1 agreement |", "| --- | --- | --- | --- |"]
+    lines = ["| Type | Size | KL to the source | Top-1 agreement | Grade |", "| --- | --- | --- | --- | --- |"]
     for own in builds:
         verify, size = own.report["verify"], units.size(own.report["size_bytes"])
-        lines.append(f"| {plain(own.label)} | {size} | {number(verify['kl'])} | {number(verify.get('top1'), '.1%')} |")
+        scores = number(verify["kl"]), number(verify.get("top1"), ".1%"), verify.get("grade") or "n/a"
+        lines.append(f"| {plain(own.label)} | {size} | {' | '.join(scores)} |")
     return "\n".join(lines)
 
 

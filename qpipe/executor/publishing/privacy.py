@@ -39,6 +39,8 @@ def public_report(report: Json) -> Json:
         group, name = key.split(".")
         own["settings"][group][name] = PLACEHOLDERS[key]
         own["notes"] = [note.replace(path, PLACEHOLDERS[key]) for note in own["notes"]]
+    for key in ("tasks", "task_limit", "min_recovery"):  # they can name local files, and do not change the build
+        own["settings"]["verify"].pop(key, None)
     if "text" in own["verify"]:
         own["verify"]["text"]["source"] = re.sub(
             "^default$", "qpipe's scoring text", own["settings"]["verify"]["source"]
