@@ -116,7 +116,7 @@ def test_weights_alone_are_graded_with_a_warning_and_compared_from_their_report(
         path.unlink()
     assert "no tokenizer files" in verified("theirs", source, 0)[1].stdout
     qpipe(f"model={source}", RTN, *SMALL, "until=verify", "output=ours")
-    assert main(["compare", "ours", "out"]) == 0 and "measuring" not in capsys.readouterr().out
+    assert main(["compare", "."]) == 0 and "measuring" not in capsys.readouterr().out
     ranks = {name: (row["rank"], row["recommended"]) for name, row in rows_of("outputs/compare").items()}
     assert ranks["theirs"][0] == "1" and ranks["ours"][0] == "2"
 
@@ -132,6 +132,13 @@ def test_it_writes_over_nothing_but_its_own_reports(source, capsys):
         ([f"model={source}", "quant=int8"], "does not take"),
     ):
         assert main(["verify", "theirs", *words]) == 2 and expected in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("target", ["openvino", "gguf", "awq"])
+def test_a_cut_file_is_refused_before_the_source_is_looked_for(source, target, capsys):
+    weights = max(Path(theirs(source, f"target={target}")).iterdir(), key=lambda own: own.stat().st_size)
+    weights.write_bytes(weights.read_bytes()[:-100])
+    assert main(["verify", "theirs", "model=./absent"]) == 2 and "truncated" in capsys.readouterr().err
 
 
 def test_a_log_gets_lines_with_what_is_being_counted(monkeypatch, capsys):

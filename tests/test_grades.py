@@ -79,7 +79,7 @@ def test_each_token_knows_its_kind_of_text(tiny, tmp_path):
     [
         (Reply("Paris.", True), Reply(" Paris.", True), "same"),
         (Reply("Paris.", True), Reply("It is paris", True), "differs"),
-        (Reply("Paris.", True), Reply("Lyon.", True), "leaves the answer"),
+        (Reply("Paris.", True), Reply("Lyon.", True), "misses the answer"),
         (Reply("Nice.", True), Reply("Lyon.", True), "differs"),
         (Reply("Paris, on the Seine, which", False), Reply("Paris Paris Paris Paris Paris", False), "loops"),
         (Reply("Paris or Paris or Paris or Paris", False), Reply("Paris Paris Paris Paris Paris", False), "differs"),
@@ -107,8 +107,8 @@ class Scripted(Runner):
     def __init__(self, template=TEMPLATE, recalls=True):
         self._template, self._recalls = template, recalls
 
-    def template(self):
-        return self._template
+    def templates(self):
+        return [TEMPLATE, self._template]
 
     def logits(self, tokens):
         raise AssertionError("no logits are asked for")

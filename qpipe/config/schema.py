@@ -145,7 +145,7 @@ class VerifySettings:
     long_prompt: int = setting(2048, "tokens in the long prompt, or the model's limit; 0: none", low=0, high=1048576)
     tasks: tuple[str, ...] = setting((), "lm-evaluation-harness tasks: names, YAML files, or folders of them")
     task_limit: int | None = setting(None, "documents of each task; null: all", low=1)
-    min_recovery: float | None = setting(None, "fail under this share of a task score, such as 0.98", low=0, high=10)
+    min_recovery: float | None = setting(None, "fail under this share of a task score, such as 0.98", low=0)
 
 
 @dataclass(frozen=True)

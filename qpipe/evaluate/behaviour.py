@@ -15,15 +15,8 @@ from qpipe.evaluate.questions import LONG, TOOL_CALL
 from qpipe.evaluate.runner import Question, Reply, Runner, prompt_of
 from qpipe.support.files import Json
 
-SAME, DIFFERS, LEAVES, LOOPS, RUNS_ON, NO_ANSWER = (
-    "same",
-    "differs",
-    "leaves the answer",
-    "loops",
-    "runs on",
-    "no answer",
-)
-MISSES = (LEAVES, LOOPS, RUNS_ON)
+SAME, DIFFERS, NOT_JUDGED = "same", "differs", "not judged"
+MISSES = WRONG, LOOPS, RUNS_ON = "misses the answer", "loops", "runs on"
 _LOOPING, _RUN = 0.5, 3  # the share of a reply's runs of tokens that came before, and their length
 
 
@@ -36,10 +29,10 @@ class Behaviour:
 
     @property
     def lost_long_prompt(self) -> bool:
-        return any(own["kind"] == LONG and own["finding"] == LEAVES for own in self.answers)
+        return any(own["kind"] == LONG and own["finding"] == WRONG for own in self.answers)
 
     def summary(self, is_judged: bool) -> Json:
-        findings = [own["finding"] for own in self.answers if is_judged and own["finding"] != NO_ANSWER]
+        findings = [own["finding"] for own in self.answers if is_judged and own["finding"] != NOT_JUDGED]
         counts = {"judged": len(findings), "missed": sum(own in MISSES for own in findings)}
         return {"runtime": self.runtime, **counts, "faults": self.faults, "answers": self.answers}
 
@@ -54,13 +47,13 @@ def _has_key(question: Question, reply: Reply) -> bool:
 
 
 def finding_of(question: Question, source: Reply, build: Reply, tokenizer: Any) -> str:
-    if build.error:
-        return NO_ANSWER
+    if build.error or (question.kind == LONG and not source.text):
+        return NOT_JUDGED
     if (source.text.strip(), source.stopped) == (build.text.strip(), build.stopped):
         return SAME
     expected, found = (tokenizer(own.text, add_special_tokens=False).input_ids for own in (source, build))
     if _has_key(question, source) and not _has_key(question, build):
-        return LEAVES
+        return WRONG
     if not build.stopped and _repeated(found) >= _LOOPING > 2 * _repeated(expected):
         return LOOPS
     return RUNS_ON if source.stopped and 3 * len(expected) <= question.limit and not build.stopped else DIFFERS
@@ -103,7 +96,9 @@ def examine(
 ) -> Behaviour:
     """`tokenizer` is the source's, and `end_token` the one that ends its replies."""
     found = Behaviour(runner.name)
-    _compare_templates(questions, tokenizer, runner.template(), found)
+    for template in runner.templates():
+        if not found.faults:
+            _compare_templates(questions, tokenizer, template, found)
     if end_token is not None and not runner.ends_on(end_token):
         found.faults.append(
             f"it does not stop on {tokenizer.decode([end_token])} (id {end_token}), which ends the source's replies."

@@ -46,8 +46,8 @@ class Runner(ABC):
     name: str
 
     @abstractmethod
-    def template(self) -> Any:
-        """The chat template that the runtime finds in the build."""
+    def templates(self) -> list[Any]:
+        """The chat template that the runtime finds in the build, and any copy that other programs read."""
 
     @abstractmethod
     def logits(self, tokens: Array) -> Array:
@@ -114,8 +114,8 @@ class TokenRunner(Runner):
     def __init__(self, name: str, tokenizer: Any, stops: Collection[int]) -> None:
         self.name, self.tokenizer, self.stops = name, tokenizer, stops
 
-    def template(self) -> Any:
-        return self.tokenizer.chat_template
+    def templates(self) -> list[Any]:
+        return [self.tokenizer.chat_template]
 
     @abstractmethod
     def generate(self, prompts: list[list[int]], questions: list[Question]) -> list[list[int]]:

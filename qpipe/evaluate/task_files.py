@@ -23,31 +23,42 @@ _PLACES = ("dataset_kwargs", "metadata")  # of a task's config: they hold paths
 _FIX = "correct the task; `lm_eval` must be able to run it from this working folder."
 
 
-def _names_in(path: Path, manager: Any) -> list[str]:
+def _defines_task(file: Path) -> bool:
+    """A file without a name is a part that others include."""
+    with file.open("rb") as opened:
+        node = yaml.compose(opened)
+    return isinstance(node, yaml.MappingNode) and any(key.value in ("task", "group") for key, _ in node.value)
+
+
+def _rows_in(path: Path, manager: Any) -> Rows:
     """A file's task or group. Of a folder's, those that none of its groups has."""
-    index = {name: own for name, own in manager.task_index.items() if own.yaml_path}
-    own = {name: entry for name, entry in index.items() if entry.yaml_path.resolve().is_relative_to(path)}
-    for file in [path] if path.is_file() else sorted(path.rglob("*.yaml")):
-        with file.open("rb") as opened:
-            yaml.compose(opened)  # the harness passes over a file that it cannot parse
-    if not own:
-        raise refusal(f"verify.tasks: {path} defines no task.", "give it a file named *.yaml that has a `task:` key.")
-    groups = (manager.load(name) for name in own if name in manager.all_groups)
-    inner = {child for loaded in groups for children in loaded["group_map"].values() for child in children}
-    return sorted(own.keys() - inner)
+    files = [own for own in ([path] if path.is_file() else sorted(path.rglob("*"))) if own.suffix in _YAML]
+    rows, places, inner = Rows(), dict[str, Path](), set[str]()
+    for file in filter(_defines_task, files):
+        loaded = manager.load(str(file))
+        if (name := next(iter(loaded["groups"] or loaded["tasks"]))) in places:
+            raise refusal(
+                f"verify.tasks: {places[name]} and {file} both define {name}.", "rename one, or name one file."
+            )
+        rows[name], places[name] = loaded["tasks"], file
+        inner |= {child for children in loaded["group_map"].values() for child in children}
+    if not rows:
+        fix = "name a .yaml or .yml file that has a `task:` key, or its folder: docs/verification.md has an example."
+        raise refusal(f"verify.tasks: {path} defines no task.", fix)
+    return {name: own for name, own in rows.items() if name not in inner}
 
 
 def _load(entries: list[str]) -> Rows:
     paths = {own: path.resolve() for own in entries if (path := Path(own).expanduser()).exists()}
     if absent := [own for own in entries if own not in paths and ("/" in own or own.endswith(_YAML))]:
         raise refusal(f"verify.tasks: {absent[0]} does not exist.", "name a task, a task's YAML file, or their folder.")
-    folders = [path if path.is_dir() else path.parent for path in paths.values()]
+    folders = [path if path.is_dir() else path.parent for path in paths.values()]  # for the tasks that groups name
     manager = TaskManager(include_path=folders, include_defaults=len(paths) < len(entries))
     if unknown := [own for own in entries if own not in paths and own not in manager.all_tasks]:
         fix = f"did you mean {nearest(unknown[0], manager.all_tasks)}? For a task of your own, give its folder."
         raise refusal(f"verify.tasks: lm-evaluation-harness has no task {unknown[0]}.", fix)
-    names = [name for own in entries for name in (_names_in(paths[own], manager) if own in paths else [own])]
-    return {name: manager.load(name)["tasks"] for name in dict.fromkeys(names)}
+    found = (_rows_in(paths[own], manager) if own in paths else {own: manager.load(own)["tasks"]} for own in entries)
+    return {name: tasks for rows in found for name, tasks in rows.items()}
 
 
 def seed(tasks: dict[str, Any]) -> None:
@@ -66,7 +77,7 @@ def _code_of(value: Any) -> str:
 
 def load_tasks(entries: list[str], folder: str, limit: int | None) -> tuple[Rows, Json]:
     """Also their hash and their size. Relative paths start from `folder`."""
-    hashed, requests = [], list[Any]()
+    hashed, requests, name = [], list[Any](), "verify.tasks"
     try:
         with chdir(folder):
             rows = _load(entries)
@@ -82,7 +93,7 @@ def load_tasks(entries: list[str], folder: str, limit: int | None) -> tuple[Rows
     except Refusal:
         raise
     except Exception as error:  # of a user's file, or of a download
-        raise refusal(f"verify.tasks cannot be loaded: {type(error).__name__}: {one_line(error)}", _FIX) from None
+        raise refusal(f"{name} cannot be loaded: {type(error).__name__}: {one_line(error)}", _FIX) from None
     size = {"characters": sum(len(own.args[0]) for own in requests)}
     size["generations"] = sum(own.request_type == "generate_until" for own in requests)
     return rows, {"digest": digest([list(rows), hashed]), "names": list(rows), **size}

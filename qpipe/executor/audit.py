@@ -1,10 +1,12 @@
 """Measures an existing build, of any tool's, against a source. The build is only read."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from qpipe.checkpoint.tensors import read_header
 from qpipe.config.schema import ModelSettings, TargetSettings, VerifySettings
 from qpipe.errors import QpipeError, Refusal, refusal
 from qpipe.executor.child import run_child
@@ -21,6 +23,7 @@ from qpipe.support.hashing import file_hash
 from qpipe.support.quiet import working
 from qpipe.targets import load_target, target_class, target_names
 from qpipe.targets.base import Target
+from qpipe.targets.gguf.llama_cpp import header_of
 
 _AS_RUN = (
     "qpipe cannot widen this file's weights, so {} scored it, on text without markers and with its activations "
@@ -33,6 +36,22 @@ def target_for(build: Path) -> Target | None:
     devices = {name: "gpu" if target_class(name).layout.runs_class else "cpu" for name in target_names()}
     targets = (load_target(TargetSettings(name, device=device)) for name, device in devices.items())
     return next((own for own in targets if build.exists() and own.files_of(build)), None)
+
+
+def check_whole(build: Path) -> None:
+    """By its headers alone, so that a cut download is refused before the source is fetched and run."""
+    target = target_for(build)
+    for path in target.files_of(build) if target else ():
+        if path.suffix == ".gguf":
+            header_of(path)
+        elif path.suffix == ".safetensors":
+            read_header(path)
+        elif path.suffix == ".xml":
+            ends = [int(at) + int(size) for at, size in re.findall(rb'offset="(\d+)" size="(\d+)"', path.read_bytes())]
+            weights = path.with_suffix(".bin")
+            if (size := weights.stat().st_size if weights.exists() else 0) < max(ends, default=0):
+                cause = f"{weights} is truncated: it has {size:,} bytes, and {path.name} needs {max(ends):,}."
+                raise refusal(cause, "fetch it again.")
 
 
 def listed_files(build: Path) -> Json:
@@ -63,6 +82,7 @@ class Auditor:
         plan, job, notes, timed = self.plan, self.job, list[str](), None
         if (target := target_for(build)) is None:
             raise refusal(f"{build} holds no build.", "make it again.")
+        check_whole(build)
         inputs = {"target": target.identity("verify"), "build": str(build), "threads": plan.threads}
         inputs |= {"source": str(plan.source.folder), "task_files": plan.tasks and plan.tasks.files}
         progress.begin(f"verify {name}")

@@ -1,5 +1,6 @@
 """Existing builds as points of one report. A verdict on the same source and text is used; other builds are measured."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -39,7 +40,7 @@ class Candidate:
 
 
 def find_builds(paths: Sequence[str]) -> list[Candidate]:
-    """Each path is a build's folder or file, a folder of qpipe's builds, or the output of `qpipe verify`."""
+    """Each path is a build's folder or file, an output of qpipe's or of `qpipe verify`, or a folder of those."""
     found: dict[Path, Candidate] = {}
     for given in paths:
         path = Path(given).expanduser().absolute()
@@ -48,17 +49,23 @@ def find_builds(paths: Sequence[str]) -> list[Candidate]:
             raise refusal(
                 f"{given} does not exist.", "name a build's folder or a GGUF file; download a Hub build first."
             )
-        inner = [own for own in sorted(path.glob("*/")) if read_report(own)]
-        if read_report(path) or (inner and not target_for(path)):
-            found |= {own: _own(own) for own in ([path] if read_report(path) else inner)}
-        elif report := read_report(path, AUDITOR):
-            found[path] = _verified(path, report)
+        inner = [own for own in sorted(path.glob("*/")) if _has_report(own)]
+        if _has_report(path) or (inner and not target_for(path)):
+            found |= {
+                own: (_own if read_report(own) else _verified)(own) for own in ([path] if _has_report(path) else inner)
+            }
         elif target_for(path):
             found[path] = Candidate(path.parent.name if path.name == MODEL else path.name, path)
         else:
             raise refusal(f"{given} is no build that qpipe can run.", _FORMATS)
     names = [own.name for own in found.values()]
-    return [replace(own, name=str(path)) if names.count(own.name) > 1 else own for path, own in found.items()]
+    return [
+        replace(own, name=os.path.relpath(path)) if names.count(own.name) > 1 else own for path, own in found.items()
+    ]
+
+
+def _has_report(folder: Path) -> bool:
+    return bool(read_report(folder) or read_report(folder, AUDITOR))
 
 
 def _own(folder: Path) -> Candidate:
@@ -70,7 +77,8 @@ def _own(folder: Path) -> Candidate:
     return Candidate(folder.name, model, None, _CHANGED)
 
 
-def _verified(folder: Path, report: Json) -> Candidate:
+def _verified(folder: Path) -> Candidate:
+    report = read_report(folder, AUDITOR) or {}
     if listed_files(path := Path(report["build"])) == report["files"]:
         return Candidate(report["name"], path, report, folder=folder)
     return Candidate(report["name"], path, None, _CHANGED)

@@ -8,6 +8,8 @@ from qpipe.errors import Problem, Refusal, refusal
 from qpipe.plan.types import Tasks
 from qpipe.support.asking import ask_child
 
+_MOST_RECOVERY = 2
+
 
 def plan_tasks(verify: VerifySettings) -> Tasks | None:
     if not verify.tasks:
@@ -15,6 +17,10 @@ def plan_tasks(verify: VerifySettings) -> Tasks | None:
             if getattr(verify, key) is not None:
                 raise refusal(f"verify.{key} cannot apply without tasks.", "add verify.tasks=[...], or remove it.")
         return None
+    if (least := verify.min_recovery or 0) > _MOST_RECOVERY:
+        raise refusal(
+            f"verify.min_recovery={least:g} is no share.", f"did you mean verify.min_recovery={least / 100:g}?"
+        )
     if not find_spec("lm_eval"):
         cause = "verify.tasks needs lm-evaluation-harness, which is not installed."
         raise refusal(cause, "install qpipe's extra `tasks`, or run `pip install lm-eval`.")

@@ -39,7 +39,8 @@ def picks_of(group: Sequence[Point]) -> list[Pick]:
         best = min(sizes, key=sizes.__getitem__)
         alike = [own for own, size in sizes.items() if own is not best and size <= sizes[best] * (1 + _SAME_SIZE)]
         found.append(Pick("smallest", best, units.size(sizes[best]), alike))
-    if speeds := {own: own.speed for own in good if own.speed}:
+    speeds = {own: own.speed for own in good if own.speed}
+    if len(speeds) > 1 or len(speeds) == len(good) == 1:
         best = max(speeds, key=speeds.__getitem__)
         alike = [own for own in speeds if own is not best and _speeds(own)[1] >= _speeds(best)[0]]
         found.append(Pick("fastest", best, f"{number(best.speed, '.1f')} tokens/s", alike))

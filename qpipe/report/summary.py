@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from qpipe.evaluate.grades import FIT_TO_SHIP
 from qpipe.report.figures import against_source, kl_interval, number, task_lines
 from qpipe.support import units
 from qpipe.support.files import Json
@@ -66,10 +67,11 @@ def answers_of(verify: Json) -> str | None:
 def verdict_lines(verify: Json) -> list[str]:
     if verify["passed"] is None:
         return []
+    is_fit = verify["passed"] and verify.get("grade") in FIT_TO_SHIP
     interval = f"95% interval {kl_interval(verify)}, " * bool(kl_interval(verify))
     lines = [
         f"{'passed' if verify['passed'] else 'FAILED'} in {verify['runtime']}",
-        verify.get("grade") and f"grade: {verify['grade']}",
+        verify.get("grade") and f"grade: {verify['grade']}" + ", fit to ship" * is_fit,
         f"KL {number(verify['kl'])} ({interval}limit {verify['quality']['max_kl']:g}), "
         f"top-1 {number(verify['top1'], '.1%')}",
         f"perplexity {number(verify['perplexity'])} (source {number(verify['source_perplexity'])})",

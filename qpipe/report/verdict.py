@@ -1,13 +1,13 @@
 """A verdict in words: what its grade means, why it failed, and what to try."""
 
 from qpipe.errors import Problem
-from qpipe.evaluate.grades import BROKEN, BROKEN_KL, DEGRADED, GOOD, NEAR_LOSSLESS
+from qpipe.evaluate.grades import BROKEN, BROKEN_KL, DEGRADED, FIT_TO_SHIP, GOOD, LIMITS, NEAR_LOSSLESS
 from qpipe.report.figures import number, recovery_of
 from qpipe.support.files import Json
 
 MEANINGS = {
-    NEAR_LOSSLESS: "It is hard to tell from its source.",
-    GOOD: "It is fit to ship. Its wording differs at times, and it keeps nearly all that the source knows.",
+    NEAR_LOSSLESS: "It is fit to ship, and hard to tell from its source.",
+    GOOD: "It is fit to ship, though some of its answers differ from the source's.",
     DEGRADED: "It runs, but it gets things wrong that its source gets right.",
     BROKEN: "Do not ship it.",
 }
@@ -29,11 +29,17 @@ def advice(report: Json) -> str:
 
 
 def grade_notes(report: Json) -> list[str]:
-    """For a build that passes and should not be shipped as it is."""
+    """For a build that passes, and may not be fit to ship."""
     verify = report["verify"]
-    if not verify["passed"] or verify["grade"] not in (DEGRADED, BROKEN):
+    if not verify["passed"]:
         return []
-    why = f"{'; '.join(verify['grade_reasons'])}"
+    if verify["grade"] in FIT_TO_SHIP:
+        limit, (_, high) = LIMITS[GOOD].kl, verify["kl_interval"]
+        is_close = verify["reference"]["trained"] and (high or 0) > limit
+        return [
+            f"the KL's interval passes {limit:g}, where degraded begins: raise verify.samples to be sure."
+        ] * is_close
+    why = "; ".join(verify["grade_reasons"])
     if not verify["reference"]["trained"]:
         return [f"the build is {verify['grade']} by KL alone, as the source has random weights: {why}."]
     allowed = " It passes only by your own limit." * (verify["grade"] == BROKEN)
@@ -70,7 +76,7 @@ def verdict_problems(report: Json) -> list[Problem]:
             fix if "quant" in report["settings"] else "do not ship it: correct its files, or convert the source again."
         )
         problems.append(Problem("the build does not behave as its source.\n       " + "\n       ".join(faults), fix))
-    if not verify["quality"]["passed"] and not (missed and verify["kl"] is None):
+    if not verify["quality"]["passed"] and not faults and not (missed and verify["kl"] is None):
         problems.append(_quality_problem(report))
     tasks = verify.get("tasks") or {"results": []}
     for own in (own for own in tasks["results"] if not own["passed"]):

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import TextIO, TypeVar
 
@@ -57,7 +58,7 @@ def plain_lines() -> Iterator[None]:
             with suppress(OSError):
                 counted = state.read_text("utf-8")
             with suppress(OSError):
-                say(f"progress: {units.duration(time.monotonic() - start)}, {counted or _step}")
+                say(f"progress: {timedelta(seconds=round(time.monotonic() - start))}, {counted or _step}")
 
     threading.Thread(target=print_lines, daemon=True).start()
     try:

@@ -37,13 +37,13 @@ class LlamaRunner(Runner):
     def close(self) -> None:
         self._started.close()
 
-    def template(self) -> Any:
+    def templates(self) -> list[Any]:
         named = {
             key.removeprefix(_TEMPLATE)[1:] or "default": own
             for key, own in self.keys.items()
             if f"{key}.".startswith(f"{_TEMPLATE}.")
         }
-        return named if len(named) > 1 else named.get("default")
+        return [named if len(named) > 1 else named.get("default")]
 
     def ends_on(self, token: int) -> bool:
         return self._server.stops_on(token)

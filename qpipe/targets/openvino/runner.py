@@ -34,8 +34,10 @@ class GenAiRunner(Runner):
         build = self._opening.build
         return self._given or open_pipeline(build, modes_of(build, "CPU")[0], "CPU", self._opening.threads)
 
-    def template(self) -> Any:
-        return self._pipeline.get_tokenizer().chat_template
+    def templates(self) -> list[Any]:
+        """optimum-intel reads the one in transformers' files."""
+        in_files = self._opening.own_tokenizer().chat_template
+        return [self._pipeline.get_tokenizer().chat_template, *filter(None, [in_files])]
 
     @cached_property
     def _stops(self) -> set[int]:

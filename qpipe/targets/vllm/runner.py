@@ -41,8 +41,8 @@ class VllmRunner(Runner):
             raise RuntimeError(found["error"])
         return job, found
 
-    def template(self) -> Any:
-        return self._opening.own_tokenizer().chat_template
+    def templates(self) -> list[Any]:
+        return [self._opening.own_tokenizer().chat_template]
 
     def ends_on(self, token: int) -> bool:
         return token in (self._found or self._run({})[1])["stops"]
