@@ -38,9 +38,11 @@ def _loader_of(folder: Path) -> Callable[[Array], Array]:
     """The format's own, in float32. ModelOpt's files have none for a CPU, so qpipe's runtime reads those."""
     config = read_json(folder / "config.json")
     if "quantization" in config:
-        from qpipe.targets.mlx.running import open_build
+        from qpipe.targets.mlx.running import for_long_texts, loaded, place
+        from qpipe.targets.mlx.running import logits_of as in_mlx
 
-        return open_build(folder).logits
+        place()
+        return partial(in_mlx, for_long_texts(loaded(folder, in_float32=True)))
     if config["quantization_config"]["quant_method"] == "modelopt":
         return partial(logits_of, qpipe.from_quantized(folder, device="cpu", dtype=torch.float32))
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, use_kernels=False).eval()

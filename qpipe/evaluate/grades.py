@@ -17,8 +17,8 @@ class Limits:
 
 
 LIMITS = {
-    NEAR_LOSSLESS: Limits(0.02, 0.25, 0.99, 0.25),
-    GOOD: Limits(0.2, 2.0, 0.93, 0.5),
+    NEAR_LOSSLESS: Limits(0.02, 0.2, 0.99, 0.25),
+    GOOD: Limits(0.15, 1.5, 0.93, 0.5),
     DEGRADED: Limits(1.0, 10.0, 0.6, 1.0),
 }
 BROKEN_KL = LIMITS[DEGRADED].kl
