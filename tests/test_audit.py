@@ -144,6 +144,7 @@ def test_a_cut_file_is_refused_before_the_source_is_looked_for(source, target, c
 def test_a_log_gets_lines_with_what_is_being_counted(monkeypatch, capsys):
     monkeypatch.setattr(progress, "SECONDS_A_LINE", 0.01)
     monkeypatch.setattr(progress, "_SECONDS_A_COUNT", 0)
+    Path("cache").mkdir()
     seen = ""
     with progress.plain_lines():
         for item in progress.track(range(3), "counting"):

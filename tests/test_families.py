@@ -143,6 +143,7 @@ def test_list_is_computed_from_the_mappings(tmp_path):
         "all recipes for openvino: int4_asym, int4_awq, int4_sym, int8, mxfp4, none, nvfp4a16, w8a8_smoothquant"
         in shown
     )
+    assert re.search("^q4_k_m +GGUF, the usual choice", shown, re.MULTILINE)
     assert "acme, gemma2 on openvino: GenAI's paged mode cannot" in shown
     on_npu = qpipe("list", "target.device=npu").stdout
     assert "all recipes for openvino: int4_awq, int4_sym, int8, none" in on_npu

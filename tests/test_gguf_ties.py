@@ -8,8 +8,8 @@ import transformers
 from gguf import GGUFReader
 
 from qpipe.evaluate.reference import Streamed
-from qpipe.targets.gguf import verification
 from qpipe.targets.gguf.noise import Rounding
+from qpipe.targets.gguf.runner import LlamaRunner
 from tests.gguf_builds import file_of, gguf, to_bfloat16
 from tests.models import BOS, edit_tensors
 from tests.running import failed_checks
@@ -45,7 +45,7 @@ def test_a_right_run_passes_on_either_side_of_a_tie(tmp_path):
         for draw in (99, 100):
             hooks = Rounding({own.name: "BF16" for own in build.plan.info.linears} | {ROUTER: "F32"}, draw).hooks
             run = Streamed(build.model.source, hooks=hooks).run
-            with patch.object(verification, "_sample_logits", lambda *own, run=run: run(own[-1][None], "").logits(0)):
+            with patch.object(LlamaRunner, "logits", lambda *own, run=run: run(own[-1][None], "").logits(0)):
                 checks.append(logits_check(build))
     assert all(own["passed"] for own in checks) and any("near ties" in own["detail"] for own in checks)
 

@@ -154,7 +154,7 @@ def test_a_build_that_is_only_wrong_on_a_long_prompt(tmp_path, monkeypatch, reca
 def test_random_weights_are_judged_by_their_limit_alone(tiny):
     words = ("target=compressed_tensors", "quant=int2_asym", RTN)
     usual, tight = Build(tiny, *words).verify(), Build(tiny, *words, "verify.max_kl=1").verify()
-    assert not usual["reference"]["trained"] and usual["behaviour"]["judged"] == 0 and usual["kl"] > 1
+    assert not usual["source_is_trained"] and usual["behaviour"]["judged"] == 0 and usual["kl"] > 1
     assert (usual["grade"], usual["passed"], tight["grade"], tight["passed"]) == ("degraded", True, "broken", False)
     past = Build(tiny, "quant=int8", "verify.max_kl=1e-9").verify()
     assert (past["grade"], past["passed"]) == ("near-lossless", False)
@@ -168,7 +168,7 @@ def test_no_limit_accepts_a_reference_that_is_not_finite(model):
 
 def test_a_real_model_at_three_and_four_bits(smollm2):
     words = ["model=smollm2_135m", RTN, "target=compressed_tensors", "until=verify", "verify.samples=1"]
-    words += ["verify.long_prompt=300", "verify.answer_tokens=16"]
+    words += ["verify.answer_tokens=16"]
     done = qpipe("-m", *words, "quant=int3_sym,int4_sym", "output=out", status=3)
     broken, degraded = (report_of(f"out/smollm2_135m-{own}-compressed_tensors") for own in ("int3_sym", "int4_sym"))
     assert [own["verify"]["grade"] for own in (broken, degraded)] == ["broken", "degraded"]

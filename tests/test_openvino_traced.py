@@ -15,6 +15,7 @@ from qpipe.model.mixing import Mask
 from qpipe.support.files import read_json
 from qpipe.targets.openvino.glue import try_class
 from qpipe.targets.openvino.pipelines import MODES, open_pipeline
+from qpipe.targets.trial import Opening
 from tests.logits import TOKENS, assert_exports, assert_generates, kernels_of
 from tests.running import CALIBRATED, RTN, W8A8, Build, failed_checks, hashes, plan_of, refused
 from tests.zoo import reference_logits, write_tiny
@@ -77,7 +78,7 @@ def test_frequencies_that_the_code_switches_are_switched(tmp_path):
     half = half["hidden_size"] // half["num_attention_heads"] // 2
     rope = LONGROPE | {"short_factor": [1.0] * half, "long_factor": [3.0] * half}
     build = Build(source := write_tiny("granite", tmp_path / "m", rope_parameters=rope), "quant=none")
-    scorer = build.plan.target.open(build.folder, None, 1, tmp_path).logits
+    scorer = build.plan.target.open(Opening(build.folder, None, 1, tmp_path, 64, False)).logits
     for length in (12, 40):
         assert scorer(TOKENS[:length]) == pytest.approx(reference_logits(source, TOKENS[:length]), abs=1e-3)
 

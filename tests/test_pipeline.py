@@ -47,7 +47,8 @@ def test_the_main_job(first_run, first):
     assert report["calibration"]["tokens"] == 8 * 64 and len(report["calibration"]["files"][0]["sha256"]) == 64
     for mode in ("sdpa", "paged"):
         assert len(report["benchmark"]["modes"][mode]) == 4 and min(report["benchmark"]["modes"][mode].values()) > 0
-    assert done.stderr == "" and len(done.stdout.splitlines()) < 30
+    assert all(line.startswith("progress: ") for line in done.stderr.splitlines())
+    assert len(done.stdout.splitlines()) < 35
     assert temp_untouched
     assert not [*(folder / "cache/jobs").iterdir(), *(folder / "cache/scratch").iterdir()]
 

@@ -110,8 +110,8 @@ def test_only_good_builds_are_recommended_and_ties_are_marked():
     def point(name, grade, size, speeds, runs, status="passed"):
         text = {"files": [], "windows": 8, "length": 64}
         verify = {"kl": sum(runs) / 8, "kl_runs": runs, "grade": grade, "text": text, "runtime": ""}
-        mode = {"tokens_per_second": sum(speeds) / 2, "tokens_per_second_range": speeds}
-        report = {"size_bytes": size, "source": {"sha256": ""}, "verify": verify, "benchmark": {"modes": {"": mode}}}
+        timed = {"modes": {"": {"tokens_per_second": sum(speeds) / 2}}, "speed_ranges": {"": speeds}}
+        report = {"size_bytes": size, "source": {"sha256": ""}, "verify": verify, "benchmark": timed}
         return Point(name, status, report=report)
 
     runs = [0.05, 0.09] * 4

@@ -43,10 +43,10 @@ def list_command(words: Sequence[str]) -> int:
             remarks.setdefault((label, remark), []).append(mapping.name)
     lines = [f"all recipes for {target}: {', '.join(names)}" for target, names in taken.items()]
     lines += [f"{', '.join(names)} on {target}: {text}" for (target, text), names in remarks.items()]
-    print("\n".join(["recipes:", *purpose_lines(catalog, "quant"), ""]))
     terminal.show_families(
         rows, [*lines, *_walked({name for mapping, _ in table for name in mapping.model_types}, taken)]
     )
+    print("\n".join(["", "what each recipe is for:", *(line.strip() for line in purpose_lines(catalog, "quant"))]))
     return errors.DONE
 
 

@@ -19,7 +19,7 @@ from qpipe.support.files import Json, read_json
 from qpipe.targets import target_class
 from qpipe.targets.base import Layout
 
-UNVERIFIED = {"status": "unverified", "passed": None, "grade": None, "kl": None, "runtime": None}
+UNVERIFIED = {"status": "unverified", "passed": None, "kl": None, "runtime": None}
 _CONTEXT = 4096
 
 

@@ -85,5 +85,5 @@ def read_params() -> tuple[dict[str, Any], list[str]]:
 def metrics_of(report: Json) -> Json:
     verify, speed = report["verify"], fastest_mode(report["benchmark"])[1].get("tokens_per_second")
     figures = {key: report[key] for key in ("format_version", "size_bytes", "bits_per_weight")}
-    figures |= {key: verify[key] for key in ("passed", "grade", "kl", "top1", "perplexity")}
+    figures |= {key: verify.get(key) for key in ("passed", "grade", "kl", "top1", "perplexity")}
     return figures | {"tokens_per_second": speed}

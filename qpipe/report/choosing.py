@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from qpipe.evaluate.intervals import are_alike
-from qpipe.report.figures import fastest_mode, number
+from qpipe.report.figures import number
 from qpipe.report.points import Point, comparable
 from qpipe.support import units
 
@@ -18,9 +18,9 @@ def has_same_error(first: Point, second: Point) -> bool:
 
 
 def _speeds(point: Point) -> tuple[float, float]:
-    mode = fastest_mode(point.report and point.report["benchmark"])[1]
-    speed = mode["tokens_per_second"]
-    low, high = mode.get("tokens_per_second_range", (speed, speed))
+    speed, mode = point.fastest
+    assert point.report and speed
+    low, high = point.report["benchmark"].get("speed_ranges", {}).get(mode, (speed, speed))
     return min(low, speed * (1 - _SAME_SPEED / 2)), max(high, speed * (1 + _SAME_SPEED / 2))
 
 

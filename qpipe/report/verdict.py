@@ -35,12 +35,12 @@ def grade_notes(report: Json) -> list[str]:
         return []
     if verify["grade"] in FIT_TO_SHIP:
         limit, (_, high) = LIMITS[GOOD].kl, verify["kl_interval"]
-        is_close = verify["reference"]["trained"] and (high or 0) > limit
+        is_close = verify["source_is_trained"] and (high or 0) > limit
         return [
             f"the KL's interval passes {limit:g}, where degraded begins: raise verify.samples to be sure."
         ] * is_close
     why = "; ".join(verify["grade_reasons"])
-    if not verify["reference"]["trained"]:
+    if not verify["source_is_trained"]:
         return [f"the build is {verify['grade']} by KL alone, as the source has random weights: {why}."]
     allowed = " It passes only by your own limit." * (verify["grade"] == BROKEN)
     return [f"WARNING: the build is {verify['grade']}: {why}.{allowed} For less error, {advice(report)}"]

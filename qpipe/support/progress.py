@@ -3,7 +3,6 @@
 import os
 import secrets
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sized
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import TextIO, TypeVar
 
 from qpipe.support import units
-from qpipe.support.environment import temporary_variables
+from qpipe.support.environment import cache_folder, temporary_variables
 
 T = TypeVar("T")
 SECONDS_A_LINE = 20.0
@@ -47,7 +46,7 @@ def plain_lines() -> Iterator[None]:
         yield
         return
     state, start, done = (
-        Path(tempfile.gettempdir(), f"qpipe-{secrets.token_hex(8)}"),
+        cache_folder() / "logs" / f"progress-{secrets.token_hex(16)}",
         time.monotonic(),
         threading.Event(),
     )
@@ -66,7 +65,8 @@ def plain_lines() -> Iterator[None]:
             yield
     finally:
         done.set()
-        state.unlink(missing_ok=True)
+        with suppress(OSError):
+            state.unlink()
 
 
 def _counted(items: Iterable[T], label: str, total: int | None, state: Path) -> Iterator[T]:
@@ -80,7 +80,8 @@ def _counted(items: Iterable[T], label: str, total: int | None, state: Path) -> 
                     if total
                     else ""
                 )
-                with suppress(OSError):  # another machine's folder, or a full disk
+                with suppress(OSError):  # there is no cache yet, or its disk is full
+                    state.parent.mkdir(exist_ok=True)
                     state.write_text(f"{label}: {count}{left}", "utf-8")
                 told = now
     finally:

@@ -106,7 +106,7 @@ class Judging:
                 f"the reference is unchecked: no class of transformers has this model's type, so {label} computes it."
             )
         quantized = self.source.described.quantized_as or None
-        return {"code": label, "checked": is_checked, "quantized": quantized, "trained": self.side.is_trained}
+        return {"code": label, "checked": is_checked, "quantized": quantized}
 
     def _by_kind(self) -> Json:
         kinds, kl = np.concatenate([np.array([], str), *self._kinds]), self.scores.by_position
@@ -155,6 +155,7 @@ class Judging:
             "runtime": outcome.runtime,
             "emulated": outcome.emulated,
             "reference": self._reference(),
+            "source_is_trained": is_trained,
             **figures,
             "kl_by_kind": self._by_kind(),
             "fidelity": {"passed": is_faithful, "checks": list(map(asdict, checks))},

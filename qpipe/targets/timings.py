@@ -8,6 +8,8 @@ from qpipe.config.schema import BenchmarkSettings
 from qpipe.support import machine
 from qpipe.support.files import Json
 
+_RANGE = "speed_range"
+
 
 def memory_to_time(size: float) -> float:
     """Weights of this size. Some runtimes hold a repacked copy beside the mapped file."""
@@ -21,7 +23,7 @@ def mode(load_seconds: float, runs: Sequence[tuple[float, float]], memory: int) 
         "load_seconds": round(load_seconds, 3),
         "first_token_seconds": round(statistics.median(first_tokens), 4),
         "tokens_per_second": round(statistics.median(speeds), 2),
-        "tokens_per_second_range": [round(min(speeds), 2), round(max(speeds), 2)],
+        _RANGE: [round(min(speeds), 2), round(max(speeds), 2)],
         "peak_memory_bytes": memory,
     }
 
@@ -32,4 +34,7 @@ def run_of(first: float, whole: float, new_tokens: int) -> tuple[float, float]:
 
 
 def figures(device: str, threads: int, settings: BenchmarkSettings, modes: dict[str, Json]) -> Json:
-    return {"device": device, "cpu": machine.cpu_name(), "threads": threads, **asdict(settings), "modes": modes}
+    """A stored mode holds numbers only, so the slowest and the fastest run stand apart."""
+    place = {"device": device, "cpu": machine.cpu_name(), "threads": threads}
+    ranges = {name: own.pop(_RANGE) for name, own in modes.items()}
+    return {**place, **asdict(settings), "modes": modes, "speed_ranges": ranges}
