@@ -129,7 +129,7 @@ def test_mistakes_are_refused_in_the_plan(tiny, folder):
     (folder / "copy.yml").write_text((folder / "read.yaml").read_text())
     assert plan_of(tiny, "verify.tasks=['my tasks/copy.yml']").tasks.names == ("read",)
     assert "both define read" in refused(tiny, "verify.tasks=['my tasks']")
-    (folder / "copy.yml").write_text("group: both\ntask: [read, choose]")
+    (folder / "copy.yml").rename(folder / "both.yaml").write_text("group: both\ntask: [read, choose]")
     assert plan_of(tiny, "verify.tasks=['my tasks']").tasks.names == ("both", "finish", "write")
     (folder / "rows.jsonl").unlink()
     assert "rows.jsonl" in refused(tiny, "verify.tasks=['my tasks']")

@@ -23,19 +23,26 @@ _PLACES = ("dataset_kwargs", "metadata")  # of a task's config: they hold paths
 _FIX = "correct the task; `lm_eval` must be able to run it from this working folder."
 
 
-def _defines_task(file: Path) -> bool:
-    """A file without a name is a part that others include."""
+def _spec_of(file: Path) -> str | None:
+    """What the harness loads it by. A file that names no task and no group is a part that others include."""
     with file.open("rb") as opened:
         node = yaml.compose(opened)
-    return isinstance(node, yaml.MappingNode) and any(key.value in ("task", "group") for key, _ in node.value)
+    keys = {key.value: own.value for key, own in node.value} if isinstance(node, yaml.MappingNode) else {}
+    return (
+        keys["group"]
+        if isinstance(keys.get("task"), list) and "group" in keys
+        else str(file)
+        if "task" in keys
+        else None
+    )
 
 
 def _rows_in(path: Path, manager: Any) -> Rows:
     """A file's task or group. Of a folder's, those that none of its groups has."""
     files = [own for own in ([path] if path.is_file() else sorted(path.rglob("*"))) if own.suffix in _YAML]
     rows, places, inner = Rows(), dict[str, Path](), set[str]()
-    for file in filter(_defines_task, files):
-        loaded = manager.load(str(file))
+    for file, spec in ((file, spec) for file in files if (spec := _spec_of(file))):
+        loaded = manager.load(spec)
         if (name := next(iter(loaded["groups"] or loaded["tasks"]))) in places:
             raise refusal(
                 f"verify.tasks: {places[name]} and {file} both define {name}.", "rename one, or name one file."

@@ -1,6 +1,7 @@
 """What each stage reads, as the file that DVC keys it on: settings, content hashes and versions. No path, no time."""
 
 from dataclasses import asdict, replace
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -110,6 +111,7 @@ def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
     def header(stage: str, *libraries: str) -> Json:
         return _header(_code(plan, stage), *libraries)
 
+    @cache
     def load() -> Json:
         manifest = plan.reading.model.manifest({name: file_hash(path) for name, path in source_files(plan).items()})
         runs = plan.reading.needs_check or plan.reading.model.runs_own_code
@@ -148,7 +150,7 @@ def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
         timed["source"] = digest(load()["manifest"]) if plan.timing.time_source else None
         return {**header("benchmark", *target.libraries), **on_device, **timed}
 
-    makers = {make.__name__: make for make in (load, calibrate, quantize, export, verify, benchmark)}
+    makers = dict(zip(UPSTREAM, (load, calibrate, quantize, export, verify, benchmark), strict=True))
     return {stage: makers[stage]() for stage in stages}
 
 
