@@ -69,6 +69,7 @@ def test_eight_bits_beside_a_solved_language_model_and_a_planted_fault(tmp_path)
     build = Build(source := source_of("llava", tmp_path), *CALIBRATED, *LIGHT)
     verdict, tower = build.verify(), (build.folder / file_of("vision_embeddings")).with_suffix(".bin")
     assert failed_checks(verdict) == {} and verdict["other_kl"][ON_AN_IMAGE] > 0
+    assert verdict["passed"] and not [note for note in verdict["notes"] if "gives no answer" in note]
     floats = Build(source, RTN, "target.float_vision=true", *LIGHT)
     assert tower.stat().st_size < 0.5 * (floats.folder / tower.name).stat().st_size
     assert hashes(Build(source, RTN, "target.float_vision=true", "threads=2").folder) == hashes(floats.folder)

@@ -39,7 +39,7 @@ def _spec_of(file: Path) -> str | None:
 
 def _rows_in(path: Path, manager: Any) -> Rows:
     """A file's task or group. Of a folder's, those that none of its groups has."""
-    files = [own for own in ([path] if path.is_file() else sorted(path.rglob("*"))) if own.suffix in _YAML]
+    files = [own for own in ([path] if path.is_file() else sorted(path.rglob("*"))) if own.suffix.lower() in _YAML]
     rows, places, inner = Rows(), dict[str, Path](), set[str]()
     for file, spec in ((file, spec) for file in files if (spec := _spec_of(file))):
         loaded = manager.load(spec)

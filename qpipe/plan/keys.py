@@ -1,5 +1,6 @@
 """What each stage reads, as the file that DVC keys it on: settings, content hashes and versions. No path, no time."""
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import cache
 from importlib.metadata import version
@@ -150,8 +151,8 @@ def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
         timed["source"] = digest(load()["manifest"]) if plan.timing.time_source else None
         return {**header("benchmark", *target.libraries), **on_device, **timed}
 
-    makers = dict(zip(UPSTREAM, (load, calibrate, quantize, export, verify, benchmark), strict=True))
-    return {stage: makers[stage]() for stage in stages}
+    makers: tuple[Callable[[], Json], ...] = (load, calibrate, quantize, export, verify, benchmark)
+    return {stage: make() for stage, make in zip(UPSTREAM, makers, strict=True) if stage in stages}
 
 
 def finished_marks(inputs: dict[str, Json]) -> dict[str, Path]:
