@@ -19,6 +19,7 @@ from qpipe.targets import target_of
 from qpipe.targets.judging import Judging
 from qpipe.targets.trial import Outcome
 from tests.models import END, TEMPLATE, edit_tensors, make_model
+from tests.packed_builds import WIDE
 from tests.running import RTN, Build, qpipe, report_of
 
 FINE = {"kl": 0.004, "kl_p99": 0.03, "top1_sure": 1.0, "behaviour": {"missed": 1, "judged": 10}}
@@ -149,6 +150,20 @@ def test_a_build_that_is_only_wrong_on_a_long_prompt(tmp_path, monkeypatch, reca
     judging.examine(Scripted(recalls=recalls))
     verdict = judging.verdict(Outcome("", [], {}), build.folder)
     assert (verdict["kl"], verdict["grade"], verdict["passed"]) == (0, grade, recalls)
+
+
+@pytest.mark.parametrize("target", ["openvino", "gguf", "compressed_tensors", "vllm"])
+def test_each_runtime_takes_every_kind_of_question(tmp_path, monkeypatch, target):
+    monkeypatch.setattr(SourceSide, "is_trained", True)
+    source = make_model(tmp_path / "m", **WIDE, max_position_embeddings=512)
+    tools = "{% for tool in tools or [] %}{{ tool.function.name }}: {{ tool.function.description }}\n{% endfor %}"
+    (source / "chat_template.jinja").write_text(tools + TEMPLATE)
+    verdict = Build(
+        source, f"target={target}", "quant=int8", "quant.symmetric=true", RTN, "verify.answer_tokens=8"
+    ).verify()
+    answers = verdict["behaviour"]["answers"]
+    assert [own["kind"] for own in answers] == ["text", *["chat"] * 8, TOOL_CALL, LONG] and verdict["passed"]
+    assert all(own["build"] or own["build_stopped"] for own in answers) and "WARNING" not in str(verdict["notes"])
 
 
 def test_random_weights_are_judged_by_their_limit_alone(tiny):
