@@ -32,9 +32,10 @@ def _report_folder(given: object, name: str, build: Path) -> Path:
         raise refusal(f"output={output} is inside the build, which is only read.", fix)
     check_writable(folder, "the reports' folder", fix)
     taken = [folder / name for name in (REPORT, PAGE) if (folder / name).exists()]
-    if taken and not (earlier := read_report(folder, AUDITOR)):
+    earlier = read_report(folder, AUDITOR)
+    if taken and not earlier:
         raise refusal(f"{taken[0]} is not a report of `qpipe verify`, and would be overwritten.", fix)
-    if taken and earlier and not given and Path(earlier["build"]).resolve() != build.resolve():
+    if earlier and not given and Path(earlier["build"]).resolve() != build.resolve():
         raise refusal(f"the default folder {output} has the report of another build, {earlier['build']}.", fix)
     return folder
 

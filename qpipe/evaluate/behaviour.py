@@ -105,10 +105,8 @@ def examine(
         )
     for question, source, build in zip(questions, expected, runner.answer(questions), strict=True):
         if build.error:
-            said = f"{runner.name} gives no answer to a {question.kind}: {build.error}"
-            (found.warnings if question.messages else found.faults).append(
-                said
-            )  # a runtime can lack what a template uses
+            kept = found.warnings if question.messages else found.faults  # a runtime can lack what a template uses
+            kept.append(f"{runner.name} gives no answer to a {question.kind}: {build.error}")
         found.answers.append(
             {
                 "kind": question.kind,

@@ -28,13 +28,9 @@ def _spec_of(file: Path) -> str | None:
     with file.open("rb") as opened:
         node = yaml.compose(opened)
     keys = {key.value: own.value for key, own in node.value} if isinstance(node, yaml.MappingNode) else {}
-    return (
-        keys["group"]
-        if isinstance(keys.get("task"), list) and "group" in keys
-        else str(file)
-        if "task" in keys
-        else None
-    )
+    if isinstance(keys.get("task"), list) and "group" in keys:
+        return keys["group"]
+    return str(file) if "task" in keys else None
 
 
 def _rows_in(path: Path, manager: Any) -> Rows:

@@ -151,8 +151,9 @@ def stage_inputs(plan: Plan, stages: tuple[str, ...]) -> dict[str, Json]:
         timed["source"] = digest(load()["manifest"]) if plan.timing.time_source else None
         return {**header("benchmark", *target.libraries), **on_device, **timed}
 
-    makers: tuple[Callable[[], Json], ...] = (load, calibrate, quantize, export, verify, benchmark)
-    return {stage: make() for stage, make in zip(UPSTREAM, makers, strict=True) if stage in stages}
+    makers: list[Callable[[], Json]] = [load, calibrate, quantize, export, verify, benchmark]
+    by_stage = {make.__name__: make for make in makers}
+    return {stage: by_stage[stage]() for stage in stages}
 
 
 def finished_marks(inputs: dict[str, Json]) -> dict[str, Path]:

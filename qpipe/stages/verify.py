@@ -6,7 +6,6 @@ A failed verdict is a result like any other: it is stored, and the command exits
 import math
 from dataclasses import replace
 
-import numpy as np
 import torch
 
 from qpipe.checkpoint.tensors import map_file
@@ -72,11 +71,10 @@ def run(stage: Stage) -> None:
     model = QuantizedModel(source, stage.root / "quantize", target.layout.float_ends)
     outcome = target.verify(trial := _trial(stage, judging, model))
     checks = [Check("mapping", own.passed, own.detail) for own in [judging.mapping] if own] + outcome.checks
-    if not np.isfinite(trial.expected.max(1)).all():
-        checks.append(Check("reference", False, "the reference's own logits are not finite"))
+    judging.check_reference(trial.expected)
     if inputs["text"]["images"]:
         outcome = _score_images(stage, model, outcome, judging.notes)
-    if stage.task_files and all(check.passed for check in checks):
+    if stage.task_files and judging.has_finite_references and all(check.passed for check in checks):
         judging.run_tasks(trial, stage.task_files)
     calibrated = stage.root / "calibrate" / TOKENS_FILE
     overlap = shared_fraction(judging.tokens, map_file(calibrated)["tokens"]) if calibrated.exists() else 0.0
@@ -85,8 +83,7 @@ def run(stage: Stage) -> None:
             f"{overlap:.0%} of the scoring text is also calibration text, so the scores flatter the build."
         )
     verdict = judging.verdict(replace(outcome, checks=checks), trial.build)
-    verdict["quality"]["worst_layers"] = sorted(model.layers, key=lambda own: -model.layers[own]["error"])[
-        :_WORST_LAYERS
-    ]
+    by_error = sorted(model.layers, key=lambda own: -model.layers[own]["error"])
+    verdict["quality"]["worst_layers"] = by_error[:_WORST_LAYERS]
     verdict["text"]["calibration_overlap"] = round(overlap, 4)
     write_json(stage.out / "verify.json", {"format_version": 1, **verdict})

@@ -9,9 +9,8 @@ from pathlib import Path
 _ROOT = Path(__file__).parent.parent
 
 
-@cache
-def _path_in(root: Path, module: str) -> Path | None:
-    base = root.joinpath(*module.split(".")[1:])
+def _path(module: str) -> Path | None:
+    base = _ROOT.joinpath(*module.split(".")[1:])
     return next((path for path in (base / "__init__.py", base.with_suffix(".py")) if path.is_file()), None)
 
 
@@ -42,7 +41,7 @@ def imported_by(modules: Collection[str], skipped: Collection[str] = ()) -> dict
     """The modules and all that they import, at the top or in any function but those named in `skipped`."""
     found, left = dict[str, Path](), list(modules)
     while left:
-        if (module := left.pop()) and module not in found and (path := _path_in(_ROOT, module)):
+        if (module := left.pop()) and module not in found and (path := _path(module)):
             found[module] = path
             left += [module.rpartition(".")[0], *(name for function, name in _imports(path) if function not in skipped)]
     return dict(sorted(found.items()))

@@ -54,12 +54,15 @@ class Judging:
         self.context = max(len(prompt_of(own, self.tokenizer)) + own.limit for own in self.questions)
         self.scores, self.behaviour, self._kinds = Scores(), Behaviour(), list[Array]()
         self._tasks: Json | None = None
-        self._is_finite = True  # the source's logits
+        self.has_finite_references = True
+
+    def check_reference(self, logits: Array) -> None:
+        self.has_finite_references &= bool(np.isfinite(logits.max(1)).all())
 
     def score(self, index: int, logits: Array) -> None:
         assert self._samples.kinds is not None
         wanted = self.reference.logits(index)[: len(logits), : logits.shape[1]]  # some tools drop unused rows
-        self._is_finite &= bool(np.isfinite(wanted.max(1)).all())
+        self.check_reference(wanted)
         self.scores.add(self.tokens[index, : len(logits)], wanted, logits)
         self._kinds.append(self._samples.kinds[index, : len(logits)])
 
@@ -132,7 +135,8 @@ class Judging:
 
     def verdict(self, outcome: Outcome, build: Path) -> Json:
         checks, faults, is_trained = list(outcome.checks), self.behaviour.faults, self.side.is_trained
-        checks += [] if self._is_finite else [Check("reference", False, "the reference's own logits are not finite")]
+        if not self.has_finite_references:
+            checks.append(Check("reference", False, "the reference's own logits are not finite"))
         faults += filter(None, [self.target.positions_fault(build, self.source)])
         other_kl = {label: rounded(kl) for label, kl in outcome.other_kl.items()}
         figures = {**self.scores.summary(), **self.scores.spread(), "other_kl": other_kl}

@@ -102,8 +102,9 @@ def note_groups(formats: dict[str, Format], device: str, findings: Findings) -> 
 
 
 class OpenVinoLayout(Layout):
-    drops_old_keys = False
     """A budget's groups end at 32, in which the CPU plugin rounds activations."""
+
+    drops_old_keys = False
 
     surveyed_types = frozenset([ANY_TYPE])
     vision_types = frozenset(MARKERS)
