@@ -48,7 +48,7 @@ def test_the_main_job(first_run, first):
     for mode in ("sdpa", "paged"):
         assert len(report["benchmark"]["modes"][mode]) == 4 and min(report["benchmark"]["modes"][mode].values()) > 0
     assert all(line.startswith("progress: ") for line in done.stderr.splitlines())
-    assert len(done.stdout.splitlines()) < 35
+    assert len(done.stdout.splitlines()) < 30
     assert temp_untouched
     assert not [*(folder / "cache/jobs").iterdir(), *(folder / "cache/scratch").iterdir()]
 
