@@ -119,6 +119,8 @@ def test_weights_alone_are_graded_with_a_warning_and_compared_from_their_report(
     assert main(["compare", "."]) == 0 and "measuring" not in capsys.readouterr().out
     ranks = {name: (row["rank"], row["recommended"]) for name, row in rows_of("outputs/compare").items()}
     assert ranks["theirs"][0] == "1" and ranks["ours"][0] == "2"
+    main(["compare", "ours", "verify.max_kl=0"])
+    assert "measuring ours" in capsys.readouterr().out
 
 
 def test_it_writes_over_nothing_but_its_own_reports(source, capsys):

@@ -112,9 +112,8 @@ def measure(
 def _is_as_asked(report: Json, asked: VerifySettings, files: list[Json]) -> bool:
     """A limit that is not given now does not count."""
     then, now = asdict(build(VerifySettings, report["settings"]["verify"])), asdict(asked)
-    keys = ["column", "samples", "seq_len"] + [
-        key for key in ("max_kl", "tasks", "task_limit", "min_recovery") if now[key]
-    ]
+    given = [key for key in ("max_kl", "tasks", "task_limit", "min_recovery") if now[key] not in (None, ())]
+    keys = ["column", "samples", "seq_len", *given]
     is_graded = "grade" in report["verify"]
     return is_graded and report["verify"]["text"]["files"] == files and all(then[key] == now[key] for key in keys)
 
