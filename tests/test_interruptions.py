@@ -6,21 +6,22 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
 from qpipe.errors import QpipeError
-from qpipe.executor import delivery
-from qpipe.executor.folder import JobFolder
+from qpipe.executor import delivery, preflight
+from qpipe.executor.folder import JobFolder, new_job
 from qpipe.executor.outputs import Listing
 from qpipe.executor.stage_process import _check_unchanged
 from qpipe.report.folder import foreign_files
 from qpipe.support import hashing, quiet
 from tests.hub import Hub
 from tests.models import make_model
-from tests.running import CALIBRATED, COMMAND, RTN, SMALL, Build, computed, hashes, qpipe, report_of
+from tests.running import CALIBRATED, COMMAND, RTN, SMALL, Build, computed, hashes, plan_of, qpipe, report_of
 
 STOPS = {
     "SIGKILL": (lambda pid: os.kill(pid, signal.SIGKILL), -9),
@@ -146,6 +147,26 @@ def test_a_timing_has_the_machine_to_itself():
     timing.communicate("")
     later.communicate("")
     assert Path("later").exists()
+
+
+def test_only_the_thread_that_changes_the_variables_reads_them_or_starts_a_process(tiny, monkeypatch):
+    """Python hands a new process the C library's list of variables, which a change on another thread can free."""
+    threads = {"__init__": set(), "__getitem__": set()}
+
+    def watch(kind, name):
+        def watched(*given, **options):
+            threads[name].add(threading.current_thread())
+            return real(*given, **options)
+
+        real = getattr(kind, name)
+        monkeypatch.setattr(kind, name, watched)
+
+    plan = plan_of(tiny, "target=gguf", "quant=q8_0", RTN)
+    watch(subprocess.Popen, "__init__")
+    watch(type(os.environ), "__getitem__")
+    with new_job() as job, preflight.started(plan, job):
+        pass
+    assert list(threads.values()) == [{threading.current_thread()}] * 2
 
 
 def test_two_runs_at_once_compute_once(clean):

@@ -31,13 +31,27 @@ def is_disk_error(error: Exception) -> bool:
     return getattr(error, "errno", None) in _DISK_ERRORS or any(words in str(error) for words in _DISK_WORDS)
 
 
-def run_child(name: str, job: JobFolder, inputs: Json) -> None:
-    """One of the steps that are no DVC stage."""
+def start_child(name: str, job: JobFolder, inputs: Json) -> Callable[[], None]:
+    """One of the steps that are no DVC stage. Gives a function that waits for it and raises its error."""
     write_json(job.inputs(name), inputs)
     job.error(name).unlink(missing_ok=True)
     command = [sys.executable, "-P", "-m", "qpipe", "stage", name]
-    if status := subprocess.run(command, cwd=job.root, env=os.environ | child_environment(), check=False).returncode:
-        raise child_error(name, job, status)
+    process = subprocess.Popen(command, cwd=job.root, env=os.environ | child_environment())
+
+    def wait() -> None:
+        with process:
+            try:
+                status = process.wait()
+            finally:
+                process.kill()  # if the wait was interrupted
+        if status:
+            raise child_error(name, job, status)
+
+    return wait
+
+
+def run_child(name: str, job: JobFolder, inputs: Json) -> None:
+    start_child(name, job, inputs)()
 
 
 def explain(error: Exception, doing: str, place: Path) -> QpipeError:

@@ -31,6 +31,7 @@ def cache_folder() -> Path:
 
 @contextmanager
 def temporary_variables(variables: dict[str, str]) -> Iterator[None]:
+    """No other thread may start a process or copy the environment meanwhile."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
