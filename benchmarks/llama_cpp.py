@@ -22,7 +22,7 @@ from qpipe.checkpoint.tensors import Array
 from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.evaluate.scores import Scores
 from qpipe.support import machine
-from qpipe.support.files import Json, read_json
+from qpipe.support.files import Json
 
 # conda-forge's package has no converter; this source release of llama.cpp's Python binding does.
 _CONVERTER = (
@@ -113,8 +113,7 @@ def gguf(options: argparse.Namespace, work: Path) -> None:
         own = by_qpipe(f"quant={recipe}", *method)
         _show({"recipe": recipe, "calibrated": calibrated}, own, peer)
         if calibrated and recipe in options.budgets:
-            bits = read_json(work / "qpipe" / "build" / "report.json")["bits_per_weight"]
-            chosen = by_qpipe(f"quant={recipe}", f"quant.bits_per_weight={bits}", *method)
+            chosen = by_qpipe(f"quant={recipe}", f"quant.max_size={own['bytes']}", *method)
             share = round(chosen["kl"] / own["kl"], 4)
             print(json.dumps({"budget_of": recipe, **chosen, "kl_as_a_share": share}), flush=True)
 

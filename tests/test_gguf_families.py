@@ -7,7 +7,7 @@ from gguf import GGUFReader
 from qpipe.checkpoint.tokenizer import load_tokenizer
 from qpipe.targets.gguf import llama_cpp
 from tests.families import logits_of, new_model, saved
-from tests.gguf_builds import file_of, gguf
+from tests.gguf_builds import assert_size_is_foreseen, file_of, gguf
 from tests.logits import TOKENS, assert_streams
 from tests.models import edit_tensors
 from tests.running import Build, failed_checks, plan_of, refused
@@ -55,6 +55,7 @@ def test_llama_cpp_gives_transformers_logits_and_the_file_reads_back(case, tmp_p
     build = gguf(saved(model, tmp_path / "m"), "quant=none")
     assert GGUFReader(file_of(build)).fields["general.architecture"].contents() == CASES[case][0]
     assert_runs_as(build, lambda tokens: logits_of(model, tokens))
+    assert_size_is_foreseen(build)
     again = gguf(file_of(build), "quant=none")
     first, second = (
         {own.name: own.data.tobytes() for own in GGUFReader(file_of(one)).tensors} for one in (build, again)

@@ -14,7 +14,7 @@ from qpipe.targets.gguf import llama_cpp
 from qpipe.targets.gguf.container import Tensor, write_gguf
 from qpipe.targets.gguf.parity import compare_tokenizers
 from qpipe.targets.gguf.server import serving
-from qpipe.targets.gguf.vocabulary import tokenizer_keys
+from qpipe.targets.gguf.vocabulary import tokenizer_bytes, tokenizer_keys
 from tests.gguf_builds import file_of, gguf, keys_of, token_ids
 from tests.hub import files_of
 from tests.models import END, SPECIAL
@@ -49,6 +49,16 @@ def test_a_model_from_the_hub_has_its_name_licence_and_base(hub, model):
             "tags": ["chat"],
             "base_model.0.repo_url": "https://huggingface.co/acme/Tiny-0.2M-Instruct",
         }.items()
+    )
+
+
+def test_a_size_limit_keeps_little_more_for_a_real_vocabulary_than_it_takes(smollm2):
+    keys = tokenizer_keys(load_tokenizer(smollm2.folder), smollm2.folder, 50_000)
+    write_gguf(path := Path("vocabulary.gguf"), "llama", keys, [])
+    assert (
+        1
+        <= tokenizer_bytes([smollm2.folder / name for name in smollm2.side_files], 50_000) / path.stat().st_size
+        < 1.15
     )
 
 

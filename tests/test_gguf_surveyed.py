@@ -11,7 +11,7 @@ from qpipe.evaluate.scores import divergence
 from qpipe.targets.gguf import llama_cpp
 from qpipe.targets.gguf.families import FAMILIES
 from qpipe.targets.gguf.imatrix import read_imatrix
-from tests.gguf_builds import WIDE, file_of, gguf, keys_of, to_bfloat16, types_of
+from tests.gguf_builds import WIDE, assert_size_is_foreseen, file_of, gguf, keys_of, to_bfloat16, types_of
 from tests.models import edit_json, edit_tensors
 from tests.running import CALIBRATED, ROOT, RTN, SMALL, failed_checks, qpipe, refused, report_of
 from tests.zoo import FULL, SLIDING, reference_logits, write_tiny
@@ -96,6 +96,7 @@ def test_llama_cpp_gives_transformers_logits(case, tmp_path):
     tokens, logits = llama_cpp.logits(file_of(build), TEXT, 256, 1, build.root)
     assert build.plan.info.spec is None and len(tokens) > 64  # past every window
     assert divergence(reference_logits(source, tokens.astype(np.int64)), logits) < 1e-5
+    assert_size_is_foreseen(build)
 
 
 @pytest.mark.parametrize("case", ["deepseek_v3", "qwen3_5_text", "granitemoehybrid", "gemma4_text"])
@@ -115,6 +116,14 @@ def test_a_matrix_whose_inputs_move_gets_short_blocks_and_keeps_its_importance(t
     stored = read_imatrix(build.folder / "imatrix.gguf", build.plan.info, {layer})[layer]
     np.testing.assert_allclose(stored, build.model.stored(f"{layer}.importance"), rtol=1e-5)
     assert failed_checks(gguf(source, "quant=q4_k_m", "quant.bits_per_weight=6", *CALIBRATED).verify()) == {}
+
+
+def test_a_size_limit_counts_the_tensors_that_llama_cpp_needs_repeated_or_padded(tmp_path):
+    source = source_of("gemma3n_text", tmp_path)
+    least = refused(source, "target=gguf", "quant=q4_0", "quant.max_size=1kB").split("set quant.max_size=")[1]
+    limit = int(1e6 * float(least.split("MB")[0])) + 200_000
+    build = gguf(source, "quant=q4_0", f"quant.max_size={limit}", "calib.samples=2", "calib.seq_len=32")
+    assert 0.98 * limit < file_of(build).stat().st_size <= limit
 
 
 def test_yarn_that_llama_cpp_rounds_is_noted_and_counts_against_quality_alone(tmp_path):

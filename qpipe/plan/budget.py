@@ -21,6 +21,20 @@ def carried(tensors: TensorMap, layout: Layout) -> list[str]:
     return [name for name in tensors.used if name not in left_out]
 
 
+def fixed_bytes(model: Description, layout: Layout, quantized: set[str]) -> int:
+    """At most, of the tensors that stay float and of any copies of the `quantized` ones. A fold widens a vector."""
+    tensors, held, total = model.tensors, layout.held_values(model.info), 0
+    for name in carried(tensors, layout):
+        count = math.prod(shape := tensors.used[name].shape)
+        widened, others = held.get(name, (0, count))
+        total += 4 * widened
+        if name in quantized:
+            total += layout.fallback.nbytes(shape) * max(others - count, 0) // count
+        else:
+            total += 4 * others if len(shape) == 1 else tensors.float_size(name) * others // max(count, 1)
+    return total
+
+
 def _in_groups(formats: list[Format]) -> tuple[Format, ...]:
     """vLLM takes experts with a scale a row on some GPUs only, so they get the largest groups that fit."""
     size = max((fmt.group_size for fmt in formats if isinstance(fmt, IntegerFormat)), default=PER_ROW)
@@ -52,9 +66,8 @@ def plan_budget(
         common = [fmt for fmt in choices[experts[0]] if all(fmt in choices[name] for name in experts)]
         choices |= dict.fromkeys(experts, _in_groups(common))
     least, most = (sum(end(fmt.nbytes(m.shape) for fmt in choices[m.name]) for m in linears) for end in (min, max))
-    fixed = sum(tensors.float_size(own.weight) for own in info.linears if own.name not in choices)
-    other_bytes = layout.other_bytes(info, side_files) + target.vision_size(info, True)
     if quant.bits_per_weight is not None:
+        fixed = sum(tensors.float_size(own.weight) for own in info.linears if own.name not in choices)
         asked, total = f"quant.bits_per_weight={quant.bits_per_weight:g}", quant.bits_per_weight * info.parameters / 8
         too_small = "is below the smallest build of this recipe"
         smallest = f"quant.bits_per_weight={math.ceil(800 * (fixed + least) / info.parameters) / 100:g}"
@@ -63,17 +76,15 @@ def plan_budget(
         if units.parse_size(quant.max_size or "") is None:
             findings.refuse(f"{asked} is not a size.", "write it as in quant.max_size=4GB.")
             return None
-        for name in (name for name in carried(tensors, layout) if name not in info.by_weight):
-            shape = tensors.used[name].shape
-            fixed += 4 * math.prod(shape) if len(shape) == 1 else tensors.float_size(name)  # a fold widens a vector
-        fixed += other_bytes
+        other_bytes = layout.other_bytes(info, side_files) + target.vision_size(info, True)
+        fixed = other_bytes + fixed_bytes(model, layout, {own.weight for own in linears})
         too_small = f"({total:,} bytes) is too small for the weights and {units.size(other_bytes)} kept for other files"
         smallest = f"quant.max_size={math.ceil((fixed + least) / 1e4) / 100:.2f}MB"
     if total < fixed + least:
         findings.refuse(f"{asked} {too_small}.", f"set {smallest} or more.")
     elif total > fixed + most:
         findings.note(f"{asked} has room for 8 bits in every layer, which is the most that a budget gives.")
-    elif quant.max_size:
+    elif quant.bits_per_weight is None:
         others = "the vision part and what is not weights" if info.vision else "what is not weights"
         findings.note(f"{asked} keeps {units.size(other_bytes)} for {others}.")
     return Budget(min(int(total) - fixed, most), choices, layout.experts_alike)

@@ -77,6 +77,10 @@ class Layout(ABC):
     def nbytes(self, fmt: Format, shape: tuple[int, ...]) -> int:
         return fmt.nbytes(shape)
 
+    def held_values(self, info: ModelInfo) -> dict[str, tuple[int, int]]:
+        """If a build widens, repeats or pads tensors: how many values of each it holds in float32, and otherwise."""
+        return {}
+
     @abstractmethod
     def other_bytes(self, info: ModelInfo, side_files: list[Path]) -> int:
         """At most this much of a build is not weights."""

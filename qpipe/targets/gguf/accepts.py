@@ -1,6 +1,7 @@
 """What a GGUF file can hold, and llama.cpp can run."""
 
 import math
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from qpipe.errors import Findings, Problem, some_of
 from qpipe.formats import BlockFormat, Format, IntegerFormat, block_format
 from qpipe.formats.gguf.packing import holding_type
 from qpipe.formats.gguf.types import fitting
-from qpipe.model.info import FLOAT_ROLES, ModelInfo
+from qpipe.model.info import ModelInfo
 from qpipe.support import units
 from qpipe.support.files import read_json
 from qpipe.targets.base import Layout, check_absent_runtime, check_device, refuse_gpu_recipes
@@ -20,7 +21,7 @@ from qpipe.targets.gguf.families import FAMILIES, ONLY_IN_LATER_SOURCE
 from qpipe.targets.gguf.imatrix import read_imatrix
 from qpipe.targets.gguf.layout import blueprint_of, exact_context
 from qpipe.targets.gguf.vision import PROJECTORS, projector_of
-from qpipe.targets.gguf.vocabulary import splitting_of
+from qpipe.targets.gguf.vocabulary import splitting_of, tokenizer_bytes
 
 DEVICES = ("cpu", "gpu")
 NVFP4_ARCHITECTURES = ("llama", "qwen3", "qwen3moe")
@@ -176,13 +177,13 @@ class GgufLayout(Layout):
         kind = holding_type(fmt, shape[1])
         return shape[0] * shape[1] // kind.values * kind.size if kind else fmt.nbytes(shape)
 
+    def held_values(self, info: ModelInfo) -> dict[str, tuple[int, int]]:
+        widened, others = Counter[str](), Counter[str]()
+        for entry in _entries_if_taken(info):
+            counts = dict.fromkeys(entry.sources, math.prod(entry.shape) // len(entry.sources))
+            (widened if entry.is_float32 else others).update(counts)
+        return {name: (widened[name], others[name]) for name in widened + others}
+
     def other_bytes(self, info: ModelInfo, side_files: list[Path]) -> int:
-        """The vocabulary and the merges; what is in F32 though the source's is not; a second copy of a tied head."""
-        vocabulary = max((path.stat().st_size for path in side_files), default=0) + 40 * info.vocab_size
-        entries = _entries_if_taken(info)
-        widened = sum(2 * own.count for own in info.linears if own.role in FLOAT_ROLES)
-        widened += sum(
-            _size_of(own, None) for own in entries if own.is_float32 and len(own.shape) > 1 and not info.spec
-        )
-        repeats = info.tied and any(own.name == "output.weight" for own in entries)
-        return vocabulary + widened + repeats * self.fallback.nbytes(info.head.shape) + 20_000 + 3000 * len(info.blocks)
+        """The tokenizer's keys; the other keys, and the tensors' entries."""
+        return tokenizer_bytes(side_files, info.vocab_size) + 20_000 + 3000 * len(info.blocks)

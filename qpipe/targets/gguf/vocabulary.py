@@ -2,16 +2,19 @@
 
 import json
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from qpipe.checkpoint.gguf import side_files as kinds
 from qpipe.checkpoint.gguf.splitting import STEPS, WHOLE_WORDS, steps_of
+from qpipe.checkpoint.source import WHOLE_VOCABULARIES
 from qpipe.checkpoint.tokenizer import end_token_ids
 from qpipe.errors import refusal
-from qpipe.support.files import Json
+from qpipe.support.files import Json, read_json
 
 _OTHER_TARGET = "use target=openvino, which converts the tokenizer as it is."
+_VOCABULARIES = {*WHOLE_VOCABULARIES, "vocab.json", "merges.txt"}
 _PHI3_MARKERS = {"<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"}
 
 
@@ -29,6 +32,19 @@ def splitting_of(described: Json) -> str | None:
             f"llama.cpp has no pre-tokenizer that splits text as this one does: {list(steps)}.", _OTHER_TARGET
         )
     return min(names, key=lambda name: (name in WHOLE_WORDS) != bool(model.get("ignore_merges")))
+
+
+def tokenizer_bytes(side_files: list[Path], rows: int) -> int:
+    """A bound on the size of `tokenizer_keys`, for the plan, which loads no tokenizer."""
+    vocabularies = {path.name: path for path in side_files if path.name in _VOCABULARIES}
+    templates = sum(path.stat().st_size for path in side_files if path.name not in vocabularies)
+    with suppress(KeyError, TypeError, AttributeError):  # there is no such file, or the plan refuses it
+        described = read_json(vocabularies["tokenizer.json"])
+        tokens = {*described["model"]["vocab"], *(own["content"] for own in described.get("added_tokens", ()))}
+        merges = [own if isinstance(own, str) else " ".join(own) for own in described["model"]["merges"]]
+        texts = [*tokens, *merges, *[f"[PAD{rows}]"] * (rows - len(tokens))]
+        return templates + 8 * rows + sum(8 + len(own.encode()) for own in texts)  # a type and a score; a length
+    return templates + max((path.stat().st_size for path in vocabularies.values()), default=0) + 40 * rows
 
 
 def has_space_prefix(tokenizer: Any) -> bool:
