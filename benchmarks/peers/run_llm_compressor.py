@@ -2,7 +2,7 @@
 
 run_llm_compressor.py gptq|gptq-mse|awq-gptq|PRESET MODEL SAMPLES.json OUTPUT
 
-A preset of 4 bits gets GPTQ, and one of FP8 no data. Its AWQ needs a GPU.
+A preset of 4 bits gets GPTQ, and one of FP8 no data.
 """
 
 import json
@@ -14,10 +14,13 @@ from datasets import Dataset
 from llmcompressor import oneshot
 from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
 from llmcompressor.modifiers.transform.awq import AWQModifier
+from llmcompressor.pipelines.cache import IntermediatesCache
 from transformers import AutoModelForCausalLM
 
 if __name__ == "__main__":
     recipe, source, samples, output = sys.argv[1:]
+    if not torch.cuda.is_available():  # its AWQ pins memory for uploads, which fails without a GPU
+        IntermediatesCache.pin_memory = lambda *_: None
     tokens = json.loads(Path(samples).read_text("utf-8"))
     # Without BF16 instructions, BF16 products take ten times as long as float32 ones.
     dtype = torch.bfloat16 if torch.cuda.is_available() or torch.cpu._is_avx512_bf16_supported() else torch.float32
