@@ -7,6 +7,7 @@ from pathlib import Path
 import jinja2
 
 from qpipe.evaluate import grades
+from qpipe.evaluate.behaviour import MISSES
 from qpipe.report import charts, figures, summary, verdict
 from qpipe.report.choosing import picks_of
 from qpipe.report.points import Point, comparable
@@ -23,7 +24,7 @@ def render(template: str, title: str, points: Sequence[Point], folder: Path | No
     pages.globals |= {
         own.__name__.rpartition(".")[2]: own for own in (charts, figures, grades, summary, units, verdict)
     }
-    pages.globals |= {"choices": choices, "picks_of": picks_of}
+    pages.globals |= {"choices": choices, "misses": MISSES, "picks_of": picks_of}
     return pages.get_template(template).render(
         title=title,
         points=points,

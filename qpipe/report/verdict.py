@@ -1,7 +1,7 @@
 """A verdict in words: what its grade means, why it failed, and what to try."""
 
 from qpipe.errors import Problem
-from qpipe.evaluate.grades import BROKEN, BROKEN_KL, DEGRADED, FIT_TO_SHIP, GOOD, LIMITS, NEAR_LOSSLESS
+from qpipe.evaluate.grades import BROKEN, BROKEN_KL, DEGRADED, GOOD, LIMITS, NEAR_LOSSLESS
 from qpipe.report.figures import number, recovery_of
 from qpipe.support.files import Json
 
@@ -28,22 +28,26 @@ def advice(report: Json) -> str:
     return f"try {', or '.join(way for way, helps in ways.items() if helps)}."
 
 
-def grade_notes(report: Json) -> list[str]:
-    """For a build that passes, and may not be fit to ship."""
+def shortfall(report: Json) -> str | None:
+    """For a build that passes, and is not fit to ship."""
     verify = report["verify"]
-    if not verify["passed"]:
-        return []
-    if verify["grade"] in FIT_TO_SHIP:
-        limit, (_, high) = LIMITS[GOOD].kl, verify["kl_interval"]
-        is_close = verify["source_is_trained"] and (high or 0) > limit
-        return [
-            f"the KL's interval passes {limit:g}, where degraded begins: raise verify.samples to be sure."
-        ] * is_close
+    if not verify["passed"] or verify.get("grade") not in (DEGRADED, BROKEN):
+        return None
     why = "; ".join(verify["grade_reasons"])
     if not verify["source_is_trained"]:
-        return [f"the build is {verify['grade']} by KL alone, as the source has random weights: {why}."]
+        return f"the build is {verify['grade']} by KL alone, as the source has random weights: {why}."
     allowed = " It passes only by your own limit." * (verify["grade"] == BROKEN)
-    return [f"WARNING: the build is {verify['grade']}: {why}.{allowed} For less error, {advice(report)}"]
+    return f"WARNING: the build is {verify['grade']}: {why}.{allowed} For less error, {advice(report)}"
+
+
+def grade_notes(report: Json) -> list[str]:
+    """For a build that passes, and may not be fit to ship."""
+    verify, limit = report["verify"], LIMITS[GOOD].kl
+    if note := shortfall(report):
+        return [note]
+    is_close = verify["passed"] and verify["source_is_trained"] and (verify["kl_interval"][1] or 0) > limit
+    note = f"the KL's interval passes {limit:g}, where degraded begins: raise verify.samples to be sure."
+    return [note] if is_close else []
 
 
 def _quality_problem(report: Json) -> Problem:
