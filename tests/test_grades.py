@@ -145,7 +145,7 @@ def test_a_build_that_is_only_wrong_on_a_long_prompt(tmp_path, monkeypatch, reca
     monkeypatch.setattr(SourceSide, "replies", lambda _, questions: Scripted().answer(questions))
     build = Build(make_model(tmp_path / "m", max_position_embeddings=1024), RTN)
     stage = build.stage("verify")
-    judging = Judging(target_of(stage.inputs["target"]), stage.model(), stage.texts, stage.inputs)
+    judging = Judging(target_of(stage.inputs["target"]), stage.model(), stage.texts, stage.inputs, is_ours=True)
     judging.score(0, judging.reference.logits(0))
     judging.examine(Scripted(recalls=recalls))
     verdict = judging.verdict(Outcome("", [], {}), build.folder)

@@ -67,7 +67,7 @@ def _trial(stage: Stage, judging: Judging, model: QuantizedModel) -> Trial:
 def run(stage: Stage) -> None:
     torch.set_num_threads(stage.threads)
     inputs, source, target = stage.inputs, stage.model(), target_of(stage.inputs["target"])
-    judging = Judging(target, source, stage.texts, inputs)
+    judging = Judging(target, source, stage.texts, inputs, is_ours=True)
     model = QuantizedModel(source, stage.root / "quantize", target.layout.float_ends)
     outcome = target.verify(trial := _trial(stage, judging, model))
     checks = [Check("mapping", own.passed, own.detail) for own in [judging.mapping] if own] + outcome.checks

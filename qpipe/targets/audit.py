@@ -43,7 +43,7 @@ def audit(target: Target, source: SourceModel, work: Path, inputs: Json) -> Json
     torch.set_num_threads(inputs["threads"])
     build, widened = Path(inputs["build"]), inputs["widened"]
     is_as_run = target.rounds_activations and not widened
-    judging = Judging(target, source, list(map(Path, inputs["texts"])), inputs, is_as_run)
+    judging = Judging(target, source, list(map(Path, inputs["texts"])), inputs, is_ours=False, as_run=is_as_run)
     opening = Opening(build, judging.tokenizer, inputs["threads"], work, judging.context, trusted=False)
     try:
         runtime = _run(judging, opening, widened)

@@ -34,9 +34,15 @@ class Judging:
     """`inputs` are the verify stage's. The build's side comes in through `score`, `examine` and `run_tasks`."""
 
     def __init__(
-        self, target: Target, source: SourceModel, texts: Sequence[Path], inputs: Json, as_run: bool = False
+        self,
+        target: Target,
+        source: SourceModel,
+        texts: Sequence[Path],
+        inputs: Json,
+        is_ours: bool,
+        as_run: bool = False,
     ) -> None:
-        """`as_run`: the samples become ones that the runtime can be given."""
+        """`is_ours`: qpipe made it, by its mapping. `as_run`: the samples become ones that the runtime can be given."""
         self.target, self.source, self._inputs = target, source, inputs
         self.tokenizer, info = load_tokenizer(source.side_files), source.info
         count, length, column = (inputs["text"][key] for key in ("windows", "length", "column"))
@@ -50,7 +56,7 @@ class Judging:
             asked = inputs["answer_tokens"], inputs["long_prompt"], target.context(info)
             self.questions = questions_for(self.tokenizer, side.is_trained, *asked)
             self._expected, self._cache_layers = side.replies(self.questions), side.cache_layers()
-            self.mapping = side.mapping_check()
+            self.mapping = side.mapping_check() if is_ours else None
         self.context = max(len(prompt_of(own, self.tokenizer)) + own.limit for own in self.questions)
         self.scores, self.behaviour, self._kinds = Scores(), Behaviour(), list[Array]()
         self._tasks: Json | None = None
