@@ -23,6 +23,14 @@ _TEMPLATE = "tokenizer.chat_template"
 _USE_THE_ORIGINAL = "use the model's safetensors release."
 
 
+def named_templates(metadata: Json) -> dict[str, str]:
+    return {
+        key.removeprefix(_TEMPLATE).removeprefix(".") or "default": template
+        for key, template in metadata.items()
+        if f"{key}.".startswith(f"{_TEMPLATE}.") and template
+    }
+
+
 def config_of(metadata: Json, tensors: dict[str, TensorInfo], values: Callable[[TensorInfo], list[float]]) -> Json:
     """What conf/arch/gguf.yaml reads: the architecture's own keys, with `_` for `.`, and which tensors there are."""
     architecture = metadata["general.architecture"]
@@ -89,12 +97,7 @@ def tokenizer_files(metadata: Json) -> dict[str, Json]:
             "special_tokens": {bos: {"id": bos, "ids": [ids["bos_token"]], "tokens": [bos]}},
         }
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", **named_tokens}
-    templates = {
-        key.removeprefix(_TEMPLATE).removeprefix(".") or "default": template
-        for key, template in metadata.items()
-        if f"{key}.".startswith(f"{_TEMPLATE}.") and template
-    }
-    if templates:
+    if templates := named_templates(metadata):
         listed = [{"name": name, "template": template} for name, template in templates.items()]
         settings["chat_template"] = templates["default"] if list(templates) == ["default"] else listed
     sampling = {name: round(metadata[key], 6) for name, key in SAMPLING_KEYS.items() if key in metadata}

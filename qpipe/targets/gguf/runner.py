@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
+from qpipe.checkpoint.gguf.side_files import named_templates
 from qpipe.checkpoint.tensors import Array
 from qpipe.errors import refusal
 from qpipe.evaluate.runner import Likelihood, Pair, Question, Reply, Runner, is_done, reply_of
@@ -14,7 +15,6 @@ from qpipe.targets.gguf.server import Server, serving, serving_vocabulary
 from qpipe.targets.trial import Opening
 
 SPARE = 64  # room in the context
-_TEMPLATE = "tokenizer.chat_template"
 
 
 def text_of(tokenizer: Any, tokens: Any) -> str:
@@ -38,11 +38,7 @@ class LlamaRunner(Runner):
         self._started.close()
 
     def templates(self) -> list[Any]:
-        named = {
-            key.removeprefix(_TEMPLATE)[1:] or "default": own
-            for key, own in self.keys.items()
-            if f"{key}.".startswith(f"{_TEMPLATE}.")
-        }
+        named = named_templates(self.keys)
         return [named if len(named) > 1 else named.get("default")]
 
     def ends_on(self, token: int) -> bool:
