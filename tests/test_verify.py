@@ -10,7 +10,7 @@ from openvino import opset13 as ops
 from qpipe.targets.openvino.scorer import read_graph
 from qpipe.targets.openvino.structure import producer
 from tests.models import edit_json, make_model, write_tokenizer
-from tests.running import RTN, W8A8, Build, failed_checks
+from tests.running import RTN, W8A8, Build, failed_checks, plan_of
 
 DOWN = "model.layers.1.mlp.down_proj"
 
@@ -151,7 +151,10 @@ def test_lost_tokenizer_facts(tiny, model):
 
 def test_scoring_on_the_calibration_text_is_flagged(tiny, tmp_path):
     (tmp_path / "text.txt").write_text(" ".join(f"word{number}" for number in range(70)))
-    same = Build(tiny, *W8A8, "calib.source=text.txt", "verify.source=text.txt").verify()
+    words = (*W8A8, "calib.source=text.txt", f"verify.source={tmp_path / 'text.txt'}")
+    for planned, is_noted in ((words, True), (words[:-1], False), (W8A8, False)):
+        assert ("are the same text" in " ".join(plan_of(tiny, *planned).notes)) == is_noted
+    same = Build(tiny, *words).verify()
     assert same["text"]["calibration_overlap"] > 0.5
     assert "also calibration text" in same["notes"][0]
 

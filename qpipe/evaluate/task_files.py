@@ -3,9 +3,7 @@
 import inspect
 import json
 import random
-import sys
 from contextlib import chdir
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +12,7 @@ import yaml
 from lm_eval.tasks import TaskManager
 
 from qpipe.errors import Refusal, nearest, one_line, refusal
+from qpipe.support.asking import answer_parent
 from qpipe.support.files import Json
 from qpipe.support.hashing import digest, file_hash
 
@@ -103,11 +102,8 @@ def load_tasks(entries: list[str], folder: str, limit: int | None) -> tuple[Rows
 
 
 def answer(request: Json) -> Json:
-    try:
-        return load_tasks(**request)[1]
-    except Refusal as error:
-        return {"problems": list(map(asdict, error.problems))}
+    return load_tasks(**request)[1]
 
 
 if __name__ == "__main__":
-    print(f"\n{json.dumps(answer(json.load(sys.stdin)))}")
+    answer_parent(answer)

@@ -12,7 +12,7 @@ from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.pytorch_utils import Conv1D
 
-from qpipe.errors import Findings, Refusal, refusal, some_of
+from qpipe.errors import Findings, refusal, some_of
 from qpipe.model import compat, survey
 from qpipe.model.classes import build_class, class_name, failing_as_class
 from qpipe.model.compat import Conversions, Placed, Placement
@@ -21,6 +21,7 @@ from qpipe.model.locality import find_mixing
 from qpipe.model.network import Network, Parameter
 from qpipe.model.survey import Survey, TextClass, Use, pattern_of
 from qpipe.model.watching import Watched, watch
+from qpipe.support.asking import answer_parent
 from qpipe.support.files import Json
 
 Shapes = dict[str, tuple[int, ...]]
@@ -212,18 +213,10 @@ _RANKS = {"vision": -1, "unused": 0, "other": 0, "float": 2, "router": 3}
 
 def answer(request: Json) -> Json:
     shapes = {name: tuple(shape) for name, shape in request["shapes"].items()}
-    try:
-        code = Path(request["code"]) if request["code"] else None
-        return {"survey": asdict(inspect_class(request["config"], shapes, code, request["text_only"]))}
-    except Refusal as error:
-        return {"problems": [asdict(problem) for problem in error.problems]}
-
-
-def main() -> None:
-    """The answer is the last line, as the model's code can print anything."""
-    print(f"\n{json.dumps(answer(json.load(sys.stdin)))}", flush=True)
-    os._exit(0)  # torch takes a second to wind down
+    code = Path(request["code"]) if request["code"] else None
+    return {"survey": asdict(inspect_class(request["config"], shapes, code, request["text_only"]))}
 
 
 if __name__ == "__main__":
-    main()
+    answer_parent(answer)
+    os._exit(0)  # torch takes a second to wind down

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qpipe.config.typed import build
-from qpipe.errors import Problem, QpipeError, Refusal
+from qpipe.errors import QpipeError
 from qpipe.model.discovered import named
 from qpipe.model.survey import Survey, pattern_of, text_config
 from qpipe.model.tensors import block_of
@@ -41,8 +41,6 @@ def survey_of(config: Json, shapes: Shapes, code: Path | None, text_only: bool, 
             return found
     request = {"config": config, "shapes": shapes, "code": code and str(code), "text_only": text_only}
     answer = ask_child(_CHILD, request, "the model's class", "check that the model generates text in transformers.")
-    if "problems" in answer:
-        raise Refusal(*(Problem(**problem) for problem in answer["problems"]))
     for path in (exact, of_type):
         with suppress(OSError):  # the plan refuses such a cache
             write_json(path, {"format_version": FORMAT_VERSION, **answer, **sizes})

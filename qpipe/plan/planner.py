@@ -127,6 +127,8 @@ def _plan(settings: Settings, mappings: Sequence[Mapping], delivers: bool, runs_
         findings.note(f"calibration and verify use text alone: {obstacle}.")
     scoring_plan = texts.with_images(scoring_plan, settings.verify.images, obstacle, findings)
     if calibration_plan:
+        if scores:
+            texts.note_shared_files(calibration_plan, scoring_plan, findings)
         if solver[0] in target.methods and needs_of(solver[1], quant) == "tokens":  # for the target's own graph
             obstacle = f"{solver[0]} takes text alone"
         calibration_plan = texts.with_images(calibration_plan, settings.calib.images, obstacle, findings)

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from qpipe.config.schema import VerifySettings
-from qpipe.errors import Problem, Refusal, refusal
+from qpipe.errors import refusal
 from qpipe.plan.types import Tasks
 from qpipe.support.asking import ask_child
 
@@ -27,6 +27,4 @@ def plan_tasks(verify: VerifySettings) -> Tasks | None:
     files = {"entries": list(verify.tasks), "folder": str(Path.cwd())}
     request, fix = files | {"limit": verify.task_limit}, "check the network, or use a task with local files."
     found = ask_child("qpipe.evaluate.task_files", request, "verify.tasks", fix)
-    if "problems" in found:
-        raise Refusal(*(Problem(**problem) for problem in found["problems"]))
     return Tasks(files, found["digest"], tuple(found["names"]), found["characters"], found["generations"])

@@ -3,10 +3,11 @@
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 
 from qpipe.checkpoint.source import Source
 from qpipe.config.schema import BenchmarkSettings, CalibSettings, Settings, VerifySettings
-from qpipe.errors import Findings, Problem, QpipeError, Refusal, refusal
+from qpipe.errors import Findings, QpipeError, refusal
 from qpipe.model.info import ModelInfo
 from qpipe.plan.types import Text
 from qpipe.solver.calibration.documents import read_documents
@@ -61,8 +62,6 @@ def previewed(text: Text, use: Use, source: Source, findings: Findings) -> Text:
         answer = read_json(kept)
     except QpipeError:  # not there yet, or damaged
         answer = ask_child(_PREVIEW, request, f"{own.key}={own.label}", "check the file.")
-        if "problems" in answer:
-            raise Refusal(*(Problem(**problem) for problem in answer["problems"])) from None
         with suppress(OSError):  # the plan refuses such a cache
             write_json(kept, {"format_version": 1, **answer})
     for note in answer["notes"]:
@@ -94,6 +93,16 @@ def scoring_text(text: TextSource, verify: VerifySettings, info: ModelInfo, find
     """Each sample costs two passes of the whole model, so large models get fewer."""
     samples = 8 if info.parameters < 1e9 else 4 if info.parameters < 4e9 else 2
     return Text(text, verify.samples or samples, _length("verify", verify.seq_len, info, findings))
+
+
+def note_shared_files(calibration: Text, scoring: Text, findings: Findings) -> None:
+    """Verify measures how much two texts share. This much can be told before the work."""
+    own, other = calibration.source, scoring.source
+    if own.column == other.column and {*map(Path.resolve, own.local)} & {*map(Path.resolve, other.local)}:
+        findings.note(
+            "calib.source and verify.source are the same text, so the scores can flatter the build. "
+            "Score on text that does not calibrate it."
+        )
 
 
 def with_images(text: Text, asked: int | None, obstacle: str, findings: Findings) -> Text:
