@@ -92,6 +92,13 @@ assert type(nncf.telemetry.telemetry).__name__ != "NNCFTelemetry"
     subprocess.run([sys.executable, "-c", code], env=env | {"HOME": str(Path.cwd())}, check=True)
 
 
+def test_the_export_of_compressed_tensors_gptq_and_awq_imports_no_torch():
+    """That import takes longer than the whole export of a small model."""
+    writers = (f"qpipe.targets.{own}.writer" for own in ("compressed_tensors", "gptq", "awq"))
+    modules = ", ".join(["sys", "qpipe.stages.export", *writers])
+    subprocess.run([sys.executable, "-c", f"import {modules}; assert 'torch' not in sys.modules"], check=True)
+
+
 def test_what_only_linux_has_is_in_one_module():
     marks = re.compile(
         r"/proc/|/sys/|sched_getaffinity|ru_maxrss|RWF_|GLIBC_|sys\.platform|prctl|posix_fadvise|O_TMPFILE"

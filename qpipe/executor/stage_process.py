@@ -62,7 +62,7 @@ def _step(name: str, job: JobFolder) -> None:
         from qpipe.checkpoint.source import copy_files
         from qpipe.checkpoint.turns import turn_end_notes
 
-        if not (target.preflight_needs_torch or inputs["processor_files"] or inputs["surveyed"]):
+        if not (inputs["processor_files"] or inputs["surveyed"]):
             _hide_torch()
         copy_files(inputs["files"], Path(inputs["source"]), side_files := Path(tempfile.mkdtemp()))
         target.preflight(side_files)

@@ -122,7 +122,6 @@ class Target(ABC):
     libraries: ClassVar[tuple[str, ...]]  # whose versions are part of the cache keys
     keys: ClassVar[tuple[str, ...]] = ()  # those of `target` that it reads, besides the device
     names_origin: ClassVar = False  # its files hold the source's name and licence
-    preflight_needs_torch: ClassVar = True  # else `preflight` is tried without, which saves importing it
     rounds_activations: ClassVar = False  # its runtime always does, so the scores come from the file's weights
     methods: ClassVar[dict[str, str]] = {}  # that work on this target's own graph, by module
 
@@ -156,7 +155,10 @@ class Target(ABC):
 
     @abstractmethod
     def preflight(self, side_files: Path) -> None:
-        """Try what is too slow for the plan and needs no weights: the tokenizer and the chat template."""
+        """Try what is too slow for the plan and needs no weights: the tokenizer and the chat template.
+
+        torch may be hidden from it, which saves the seconds of its import.
+        """
 
     def preflight_class(self, config: Json, code: Path | None) -> None:  # noqa: B027
         """Likewise for the code of a model that has no mapping. `code` is a folder that the user trusts."""

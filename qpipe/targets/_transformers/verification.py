@@ -23,6 +23,7 @@ from qpipe.runtime.stored import StoredModel
 from qpipe.support.files import Json
 from qpipe.support.progress import track
 from qpipe.targets._transformers import static_scales
+from qpipe.targets._transformers.emulation import rounding_hooks
 from qpipe.targets._transformers.outside import WIDENED_UP_TO, Loader, form_of, torch_device
 from qpipe.targets.trial import Check, Outcome, Trial, failing_as
 
@@ -119,7 +120,7 @@ def _with_kv_cache(trial: Trial, kv_cache: str, checks: list[Check]) -> tuple[Ar
     places = [(index, part) for index in range(len(model.info.blocks)) for part in "kv"]
     agree = all(scale(*place) == static_scales.kv_scale(model, *place, kv_cache) for place in places)
     checks.append(Check("KV scales", agree, f"{'all' if agree else 'not all'} {len(places)} are the measured ones"))
-    hooks = static_scales.rounding_hooks(model, partial(static_scales.input_scale, model), kv_cache, scale)
+    hooks = rounding_hooks(model, partial(static_scales.input_scale, model), kv_cache, scale)
     reference = Streamed(model.source, model.floats, hooks).run(trial.tokens, "verify: KV cache")
     for sample in reversed(range(len(trial.tokens))):
         scores.add(trial.tokens[sample], trial.source(sample), logits := reference.logits(sample))

@@ -33,7 +33,6 @@ class OpenVino(Target):
     layout = accepts.OpenVinoLayout()
     libraries = ("openvino", "openvino-genai", "openvino-tokenizers")
     keys = ("float_vision",)
-    preflight_needs_torch = False
     methods: ClassVar = {"nncf": f"{__name__}.nncf_method"}
 
     def check_model(self, info: ModelInfo, findings: Findings) -> None:

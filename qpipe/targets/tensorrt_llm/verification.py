@@ -20,6 +20,7 @@ from qpipe.evaluate.torch_runners import StreamedRunner, logits_of
 from qpipe.runtime.loading import from_quantized
 from qpipe.support.files import Json
 from qpipe.targets._transformers import static_scales
+from qpipe.targets._transformers.emulation import rounding_hooks
 from qpipe.targets._transformers.verification import NEW_TOKENS, TIE_SLACK, agreement, tokenizer_check
 from qpipe.targets.tensorrt_llm import classic, engine, unified
 from qpipe.targets.trial import Check, Outcome, Trial, failing_as
@@ -90,7 +91,7 @@ def verify_build(trial: Trial, options: Json) -> Outcome:
                 facts["sample"] = {"prompt": SAMPLE_PROMPT, "text": trial.tokenizer.decode(new)}
                 trial.examine(_EngineRunner(side_files, run, emulation))
         else:
-            hooks = static_scales.rounding_hooks(trial.model, files.input_scale, None, files.kv_scale)
+            hooks = rounding_hooks(trial.model, files.input_scale, None, files.kv_scale)
             with holding(files.floats, trial.model.info) as floats:
                 runner = StreamedRunner(EMULATION, trial.model.source, load_tokenizer(side_files), floats, hooks)
                 runner.stops = end_token_ids(side_files, runner.tokenizer)
@@ -132,7 +133,7 @@ def _scales_check(trial: Trial, files: Written, kv_cache: str, is_classic: bool)
 
 
 def _emulation(trial: Trial, files: Written, kv_cache: str | None, kv_scale: Callable[[int, str], float]) -> Streamed:
-    hooks = static_scales.rounding_hooks(trial.model, files.input_scale, kv_cache, kv_scale)
+    hooks = rounding_hooks(trial.model, files.input_scale, kv_cache, kv_scale)
     return Streamed(trial.model.source, files.floats, hooks)
 
 
