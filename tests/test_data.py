@@ -53,6 +53,12 @@ def test_rows_in_their_usual_forms(name, content):
     assert read_documents(file(name, content)) == ["a\u2028b", Conversation(CHAT)]
 
 
+@pytest.mark.parametrize(("typed", "role"), [("USER", "user"), (" Human ", "user"), ("Narrator", "Narrator")])
+def test_the_usual_roles_are_known_however_they_are_typed(typed, role):
+    (chat,) = read_documents(rows({"messages": [{"role": typed, "content": "Hi"}]}))
+    assert chat.messages == [{"role": role, "content": "Hi"}]
+
+
 def test_parquet():
     parquet.write_table(pyarrow.table({"text": ["one", "", None, "two"]}), "a.parquet")
     assert read_documents(Path("a.parquet")) == ["one", "two"]

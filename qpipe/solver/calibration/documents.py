@@ -33,6 +33,7 @@ _FORMS = (  # the columns of each, in the order in which they are tried
 TEXT_COLUMNS = frozenset(key for form in _FORMS for key in form)
 _PLAIN = ("text", "content", "caption")
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_ROLES |= {own: own for own in ("system", "user", "assistant", "tool")}
 _KEPT = ("name", "tool_call_id", "reasoning_content")  # of a message, for the template
 _PROSE_WORDS = 8  # a column with this many in some row is text that the user may miss
 
@@ -156,7 +157,7 @@ def _message(item: Any, place: str) -> Json:
         content = "".join(str(part.get("text") or "") if isinstance(part, dict) else str(part) for part in content)
     if not isinstance(content, str):
         raise _bad_row(place, "has a message whose content is not text")
-    message: Json = {"role": _ROLES.get(role, role), "content": _clean(content)}
+    message: Json = {"role": _ROLES.get(role.strip().lower(), role), "content": _clean(content)}
     message |= {key: _clean(item[key]) for key in _KEPT if isinstance(item.get(key), str)}
     if calls := _unquoted(item.get("tool_calls")):
         if not (isinstance(calls, list) and all(isinstance(call, dict) for call in calls)):
