@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from qpipe.formats import FALLBACK
+from qpipe.formats import FALLBACK, BlockFormat, Format
 from qpipe.plan.budget import carried
 from qpipe.plan.effort import with_normal
 from qpipe.plan.types import Plan, Text
@@ -52,6 +52,19 @@ def _encoding_cost(plan: Plan, text: Text | None) -> Cost:
     return Cost(5 + seconds, CLASS_BYTES + at_once * min(_ENCODING_BYTES, 10 * tower))
 
 
+def _candidates_seconds(plan: Plan) -> float:
+    """A budget rounds every matrix in each format that it could get. GGUF's types search for their scales."""
+
+    def nanoseconds(fmt: Format) -> int:
+        if not isinstance(fmt, BlockFormat):
+            return 2
+        return 15 if not str(fmt).startswith("iq") else 30 if fmt.bits == 4 else 150
+
+    choices = plan.budget.choices if plan.budget else {}
+    total = sum(own.count * nanoseconds(fmt) for own in plan.info.linears for fmt in choices.get(own.name, ()))
+    return total * 1e-9 / plan.threads
+
+
 def stage_costs(plan: Plan) -> dict[str, Cost]:
     info, quant, size, timing = plan.info, plan.settings.quant, weights_size(plan), plan.settings.benchmark
     a_token = 2 * info.active_parameters / (flops_a_thread() * plan.threads)  # seconds in a prompt
@@ -87,6 +100,8 @@ def stage_costs(plan: Plan) -> dict[str, Cost]:
     quantize = plan.method.cost(info, quant, tokens, plan.threads)
     if plan.calibration and plan.calibration.normal_samples:
         quantize = with_normal(quantize, plan.method, plan.settings, info)
+    solves = 2 if plan.calibration and plan.calibration.normal_samples else 1
+    quantize = replace(quantize, seconds=quantize.seconds + solves * _candidates_seconds(plan))
     if quant.has_ranges:
         quantize = replace(
             quantize, seconds=quantize.seconds + a_pass.seconds, memory=max(quantize.memory, a_pass.memory)
