@@ -133,5 +133,6 @@ def test_mistakes_are_refused_in_the_plan(tiny, folder):
     assert plan_of(tiny, "verify.tasks=['my tasks']").tasks.names == ("both", "finish", "write")
     (folder / "rows.jsonl").unlink()
     assert "rows.jsonl" in refused(tiny, "verify.tasks=['my tasks']")
-    (folder / "read.yaml").write_text("task: [")
-    assert "read.yaml" in refused(tiny, "verify.tasks=['my tasks/read.yaml']")
+    for text in ("task: [", "task: read\noutput_type: loglikelihood"):
+        (folder / "read.yaml").write_text(text)
+        assert "read.yaml" in refused(tiny, "verify.tasks=['my tasks/read.yaml']")

@@ -37,7 +37,11 @@ def _rows_in(path: Path, manager: Any) -> Rows:
     files = [own for own in ([path] if path.is_file() else sorted(path.rglob("*"))) if own.suffix.lower() in _YAML]
     rows, places, inner = Rows(), dict[str, Path](), set[str]()
     for file, spec in ((file, spec) for file in files if (spec := _spec_of(file))):
-        loaded = manager.load(spec)
+        try:
+            loaded = manager.load(spec)
+        except Exception as error:  # the harness checks few keys, and fails where it first needs one
+            cause = f"verify.tasks: {file} cannot be loaded: {type(error).__name__}: {one_line(error)}"
+            raise refusal(cause, f"{_FIX} It needs a dataset_path, a split, doc_to_text and doc_to_target.") from None
         if (name := next(iter(loaded["groups"] or loaded["tasks"]))) in places:
             raise refusal(
                 f"verify.tasks: {places[name]} and {file} both define {name}.", "rename one, or name one file."
