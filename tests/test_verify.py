@@ -153,7 +153,7 @@ def test_scoring_on_the_calibration_text_is_flagged(tiny, tmp_path):
     (tmp_path / "text.txt").write_text(" ".join(f"word{number}" for number in range(70)))
     words = (*W8A8, "calib.source=text.txt", f"verify.source={tmp_path / 'text.txt'}")
     for planned, is_noted in ((words, True), (words[:-1], False), (W8A8, False)):
-        assert ("are the same text" in " ".join(plan_of(tiny, *planned).notes)) == is_noted
+        assert ("are the same file" in " ".join(plan_of(tiny, *planned).notes)) == is_noted
     same = Build(tiny, *words).verify()
     assert same["text"]["calibration_overlap"] > 0.5
     assert "also calibration text" in same["notes"][0]

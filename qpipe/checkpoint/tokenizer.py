@@ -120,9 +120,7 @@ def load_tokenizer(folder: Path) -> Any:
         cause = (
             f"transformers cannot load the model's tokenizer or config.json: {type(error).__name__}: {one_line(error)}"
         )
-        raise refusal(
-            cause, "correct those files or fetch them again; a build needs a tokenizer that is not remote code."
-        ) from None
+        raise refusal(cause, "correct those files or fetch them again.") from None
     legacy = folder / "chat_template.json"
     if not tokenizer.chat_template and legacy.exists():
         tokenizer.chat_template = read_json(legacy).get("chat_template")

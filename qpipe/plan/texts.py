@@ -100,7 +100,7 @@ def note_shared_files(calibration: Text, scoring: Text, findings: Findings) -> N
     own, other = calibration.source, scoring.source
     if own.column == other.column and {*map(Path.resolve, own.local)} & {*map(Path.resolve, other.local)}:
         findings.note(
-            "calib.source and verify.source are the same text, so the scores can flatter the build. "
+            "calib.source and verify.source are the same file, so the scores can flatter the build. "
             "Score on text that does not calibrate it."
         )
 
