@@ -98,10 +98,11 @@ def stage_costs(plan: Plan) -> dict[str, Cost]:
         seconds = benchmark.seconds + timing_cost(floats).seconds + 2 + floats / _WRITTEN_A_SECOND
         benchmark = Cost(seconds, max(CLASS_BYTES, memory_to_time(floats)))
     quantize = plan.method.cost(info, quant, tokens, plan.threads)
+    candidates = _candidates_seconds(plan)
     if plan.calibration and plan.calibration.normal_samples:
         quantize = with_normal(quantize, plan.method, plan.settings, info)
-    solves = 2 if plan.calibration and plan.calibration.normal_samples else 1
-    quantize = replace(quantize, seconds=quantize.seconds + solves * _candidates_seconds(plan))
+        candidates *= 2  # the normal build tries them too
+    quantize = replace(quantize, seconds=quantize.seconds + candidates)
     if quant.has_ranges:
         quantize = replace(
             quantize, seconds=quantize.seconds + a_pass.seconds, memory=max(quantize.memory, a_pass.memory)
